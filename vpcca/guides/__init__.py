@@ -1,0 +1,1 @@
+"""The guides: approximate posteriors, their algebra and their encoders."""

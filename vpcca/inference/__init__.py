@@ -1,0 +1,1 @@
+"""Solvers that fit a model, and the draws and scores taken from a fit."""

@@ -1,0 +1,1 @@
+"""The generative programs, with their priors, likelihoods and decoders."""
