@@ -1,0 +1,93 @@
+"""Data sets with several views, for examples and benchmarks."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+from sklearn.datasets import fetch_openml, load_digits
+
+from vpcca.data import Views
+
+
+class Labelled(NamedTuple):
+    """Views, and the labels that judge a fit but never enter one."""
+
+    views: Views
+    labels: np.ndarray
+
+
+class Splits(NamedTuple):
+    train: Labelled
+    validation: Labelled
+    test: Labelled
+
+
+def data_folder() -> Path:
+    """The folder of local data sets that the environment variable ``VPCCA_DATA`` names."""
+    if not os.environ.get("VPCCA_DATA"):
+        raise FileNotFoundError("Set VPCCA_DATA to the folder that holds the data sets.")
+    return Path(os.environ["VPCCA_DATA"])
+
+
+def noisy_mnist(random_state: int = 0) -> Splits:
+    """Two-view MNIST after Wang et al. (2015): 50,000, 10,000 and 10,000 rows of 28 × 28 images.
+
+    ``"rotated"`` is a digit turned by up to 45°. ``"noisy"`` is another image of the same digit,
+    from the same split, plus U(0, 1) noise and clipped to 1. The images are read from
+    ``$VPCCA_DATA/mnist.npz`` if that variable is set, and else fetched from OpenML.
+    """
+    if os.environ.get("VPCCA_DATA"):
+        with np.load(data_folder() / "mnist.npz") as file:
+            images = np.concatenate([file["x_train"], file["x_test"]])
+            labels = np.concatenate([file["y_train"], file["y_test"]])
+    else:
+        images, labels = fetch_openml("mnist_784", version=1, return_X_y=True, as_frame=False)
+    images = images.reshape(-1, 28, 28).astype(np.float32) / 255
+    parts = np.split(np.arange(len(images)), [50_000, 60_000])
+    return _noisy_splits(images, labels.astype(int), parts, 45.0, 1.0, random_state)
+
+
+def noisy_digits(random_state: int = 0) -> Splits:
+    """The same recipe, made gentler, on scikit-learn's 8 × 8 digits: 1,200, 200 and 397 rows."""
+    digits = load_digits()
+    order = np.random.default_rng(random_state).permutation(len(digits.images))
+    images = digits.images.astype(np.float32) / 16
+    parts = np.split(order, [1200, 1400])
+    return _noisy_splits(images, digits.target, parts, 25.0, 0.5, random_state)
+
+
+def same_label_partners(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each row, another row with its label. Every row is a partner exactly once."""
+    partners = np.empty(len(labels), dtype=int)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        partners[rows] = np.roll(rows, 1)
+    return partners
+
+
+def _noisy_splits(
+    images: np.ndarray,
+    labels: np.ndarray,
+    parts: list[np.ndarray],
+    max_angle: float,
+    max_noise: float,
+    random_state: int,
+) -> Splits:
+    # Pairs are made once: pairing anew each epoch would feed the labels to the model.
+    rng = np.random.default_rng(random_state)
+    splits = []
+    for rows in parts:
+        angles = rng.uniform(-max_angle, max_angle, len(rows))
+        rotated = [
+            ndimage.rotate(image, angle, reshape=False, order=1)
+            for image, angle in zip(images[rows], angles, strict=True)
+        ]
+        others = images[rows[same_label_partners(labels[rows], rng)]]
+        noisy = others + max_noise * rng.random(others.shape, dtype=np.float32)
+        views = Views({"rotated": np.stack(rotated).clip(0, 1), "noisy": noisy.clip(0, 1)})
+        splits.append(Labelled(views, labels[rows]))
+    return Splits(*splits)

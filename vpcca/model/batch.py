@@ -1,0 +1,103 @@
+"""Rows as the Pyro programs see them: flat tensors on the model's scale, with their holes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from vpcca.model.likelihoods import Likelihood
+
+
+class Observed(NamedTuple):
+    """One view of some rows.
+
+    ``values`` is (rows, features) with 0 in the holes, since a NaN under a mask still poisons
+    gradients. ``mask`` is true where a cell was observed, or None when all were.
+    """
+
+    values: Tensor
+    mask: Tensor | None = None
+
+    @property
+    def present(self) -> Tensor:
+        """Which rows have at least one cell, (rows,)."""
+        if self.mask is None:
+            return self.values.new_ones(len(self.values), dtype=torch.bool)
+        return self.mask.any(-1)
+
+    def masked(self, cells: Tensor) -> Tensor:
+        """``cells`` (..., rows, features) with 0 in this view's holes."""
+        return cells if self.mask is None else cells * self.mask
+
+    def column_means(self) -> Tensor:
+        """The mean of each column's observed cells, and 0 for a column with none."""
+        if self.mask is None:
+            return self.values.mean(0)
+        return self.values.sum(0) / self.mask.sum(0).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The views that were given for some rows, and the rows' (rows, n_covariates) covariates."""
+
+    views: dict[str, Observed]
+    covariates: Tensor
+
+    def __len__(self) -> int:
+        return len(self.covariates)
+
+    def __getitem__(self, rows: slice | Tensor) -> Batch:
+        return self._map(lambda tensor: tensor[rows])
+
+    def to(self, device: torch.device | str) -> Batch:
+        return self._map(lambda tensor: tensor.to(device))
+
+    def without(self, view: str) -> Batch:
+        views = {name: observed for name, observed in self.views.items() if name != view}
+        return Batch(views, self.covariates)
+
+    def _map(self, change: Any) -> Batch:
+        views = {
+            name: Observed(change(values), None if mask is None else change(mask))
+            for name, (values, mask) in self.views.items()
+        }
+        return Batch(views, change(self.covariates))
+
+
+class Layout(NamedTuple):
+    """What a model needs to know of a view.
+
+    ``shape`` is that of one modelled row: (features,), (height, width) or
+    (channels, height, width).
+    """
+
+    shape: tuple[int, ...]
+    likelihood: Likelihood
+
+    @property
+    def n_features(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def n_outputs(self) -> int:
+        return self.likelihood.n_outputs(self.n_features)
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) > 1
+
+
+class Reader(Protocol):
+    """Turns the user's views into a `Batch`, so that a model can be called on them directly."""
+
+    @property
+    def layouts(self) -> dict[str, Layout]: ...
+
+    @property
+    def n_covariates(self) -> int: ...
+
+    def __call__(self, views: Any, covariates: Any = None) -> Batch: ...
