@@ -1,0 +1,408 @@
+"""What both estimators do, written once over a few hooks."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from pyro import poutine
+from sklearn import get_config
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from vpcca.data import Dataset, Schema
+from vpcca.estimators import labelled
+from vpcca.estimators.checks import check_count, check_draws_fit, check_level
+from vpcca.inference.draws import Forecast, central_interval
+from vpcca.inference.monitor import Callback, Monitor, progress_bar
+from vpcca.inference.runtime import RandomState, as_seed, choose_device, isolated
+from vpcca.model.batch import Batch
+from vpcca.model.likelihoods import Categorical, as_likelihood
+from vpcca.model.priors import PriorChoice
+
+Forecaster = Callable[[Batch, Sequence[str]], dict[str, Forecast]]
+
+CELLS_PER_CHUNK = 2**22  # draws × rows × features held at once
+MEAN_DRAWS = 64
+INTERVAL_DRAWS = 256
+SCORE_DRAWS = 256
+
+
+class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):
+    """The methods of `DeepPCCA` and `SparsePCCA`.
+
+    ``views`` is a `Views`, or anything that makes one. After the fit, any subset of the views will
+    do, and NaN marks a missing cell.
+    """
+
+    priors: Mapping[str, PriorChoice] | None
+    likelihoods: Mapping[str, Any] | None
+    warm_start: bool
+    device: str | None
+    progress: bool
+    random_state: RandomState
+
+    schema_: Schema
+    model_: Any
+    guide_: Any
+    history_: pd.DataFrame
+    converged_: bool
+
+    _start: Self | None = None  # what `with_priors` hands on; `clone` leaves it behind
+
+    def fit(
+        self, views: Any, y: None = None, covariates: Any = None, callback: Callback | None = None
+    ) -> Self:
+        """Fit the model. ``y`` is ignored. Ctrl-C stops early and leaves a usable fit.
+
+        ``callback(record, total)`` is called with each new row of ``history_``, and may raise
+        `KeyboardInterrupt` to stop.
+        """
+        self._check_settings()
+        start = self if self.warm_start and self.__sklearn_is_fitted__() else self._start
+        monitor = Monitor(self.progress, callback)
+        # The work is done on a copy, so that an error leaves the earlier fit whole.
+        fit = copy.copy(self)
+        if start is None:
+            fit.schema_ = self._learn_schema(views, covariates)
+        else:
+            fit.schema_ = start.schema_
+            start._check_same_likelihoods(self.likelihoods)
+        with isolated(as_seed(self.random_state)), torch.enable_grad():
+            fit._fit(fit.schema_.read(views, covariates), start, monitor)
+        earlier = self.history_.to_dict("records") if start is self else []
+        fit.history_ = pd.DataFrame([*earlier, *monitor.records]).rename_axis("step")
+        fit.converged_ = fit.converged_ and not monitor.interrupted
+        vars(self).update(vars(fit), _start=None)
+        if monitor.interrupted:
+            message = "The fit was interrupted. It is usable, and goes on with warm_start=True."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def fit_transform(self, views: Any, y: None = None, covariates: Any = None) -> Any:
+        return self.fit(views, covariates=covariates).transform(views, covariates=covariates)
+
+    def transform(self, views: Any, covariates: Any = None) -> Any:
+        """The posterior mean of the latents, (rows, latents)."""
+        data = self._read(views, covariates)
+        return self._as_output(self._by_rows(data, self._latent_means), self._latent_names(), data)
+
+    def predict(self, views: Any, view: str, covariates: Any = None) -> Any:
+        """The predictive mean of ``view``, in its own units and shape.
+
+        Every cell given is used. So leave ``view`` out of ``views`` to predict it from the others,
+        and leave it in to reconstruct it. A categorical view gives its most probable labels.
+        """
+        data = self._read(views, covariates)
+        return data.label(view, self._predicted(data, view))
+
+    def predict_interval(
+        self, views: Any, view: str, level: float = 0.9, covariates: Any = None
+    ) -> tuple[Any, Any]:
+        """The lower and upper ends of each cell's central predictive interval, noise included."""
+        data = self._read(views, covariates)
+        target = self.schema_.view(view)
+        check_level(level)
+        if isinstance(target.likelihood, Categorical):
+            raise ValueError(f"View {view!r} holds labels, which have no order and no interval.")
+        n_draws = max(INTERVAL_DRAWS, int(8 / (1 - level)))
+        ends = self._by_rows(
+            data, lambda batch: self._interval(batch, view, level, n_draws).movedim(0, 1), n_draws
+        )
+        lower, upper = (data.label(view, target.restore(ends[:, end])) for end in (0, 1))
+        return lower, upper
+
+    def impute(self, views: Any, covariates: Any = None) -> dict[str, Any]:
+        """Every view, with missing cells predicted and observed cells unchanged."""
+        data = self._read(views, covariates)
+        return {view: data.fill(view, self._predicted(data, view)) for view in self.schema_.views}
+
+    def score_samples(
+        self, views: Any, covariates: Any = None, n_draws: int = SCORE_DRAWS
+    ) -> np.ndarray:
+        """Each row's log p(observed cells), in the data's units.
+
+        It is exact where the model allows, and else importance-sampled with ``n_draws`` draws.
+        """
+        check_count("n_draws", n_draws)
+
+        def score(batch: Batch) -> Tensor:
+            evidence = self._log_evidence(batch, n_draws).cpu().double()
+            return evidence + self.schema_.log_jacobian(batch.to("cpu"))
+
+        return self._by_rows(self._read(views, covariates), score, n_draws)
+
+    def score(
+        self, views: Any, y: None = None, covariates: Any = None, n_draws: int = SCORE_DRAWS
+    ) -> float:
+        """The mean of `score_samples`."""
+        return float(self.score_samples(views, covariates, n_draws).mean())
+
+    def sample_posterior(
+        self,
+        views: Any,
+        n_draws: int = 500,
+        covariates: Any = None,
+        random_state: RandomState = None,
+    ) -> xr.Dataset:
+        """Posterior draws of every latent site, with dimensions (chain, draw, ...)."""
+        data = self._read(views, covariates)
+        check_draws_fit(n_draws, len(data), self._latent_width())
+        with self._drawing(random_state):
+            return labelled.sites(self._posterior(data, n_draws), self._site_axes, data)
+
+    def sample_predictive(
+        self,
+        views: Any,
+        n_draws: int = 500,
+        covariates: Any = None,
+        random_state: RandomState = None,
+    ) -> xr.Dataset:
+        """Posterior predictive draws of every view, with dimensions (chain, draw, row, ...)."""
+        data = self._read(views, covariates)
+        with self._drawing(random_state):
+            return labelled.cells(self._draw_cells(data, n_draws), self.schema_, data)
+
+    def sample(
+        self, n_rows: int = 1, covariates: Any = None, random_state: RandomState = None
+    ) -> dict[str, Any]:
+        """New rows from the generative model. Covariates are at their mean unless given."""
+        check_is_fitted(self)
+        check_count("n_rows", n_rows)
+        data = self.schema_.blank(n_rows, covariates)
+        with self._drawing(random_state):
+            cells = self._draw_cells(data, 1)
+        views = self.schema_.views
+        return {view: data.label(view, views[view].restore(cells[view][0])) for view in views}
+
+    def sample_prior(
+        self,
+        views: Any,
+        n_draws: int = 100,
+        covariates: Any = None,
+        random_state: RandomState = None,
+    ) -> xr.Dataset:
+        """Prior draws of every latent site and every view. This needs no fit.
+
+        ``views`` gives the rows, shapes and units. What has no prior, such as a decoder, is as
+        fitted, or as it would be when a fit starts.
+        """
+        fit = self
+        if not self.__sklearn_is_fitted__():
+            fit = self._with_programs(*self.build(views, covariates))
+        data = fit._read(views, covariates)
+        check_draws_fit(n_draws, len(data), fit._n_cells() + fit._latent_width())
+        with fit._drawing(random_state):
+            batch = Batch({}, data.batch().covariates).to(fit._device)
+            traces = (poutine.trace(fit.model_).get_trace(batch) for _ in range(n_draws))
+            return labelled.prior(traces, fit._site_axes, fit.schema_, data)
+
+    def with_priors(self, **priors: PriorChoice) -> Self:
+        """A new estimator with these priors, whose `fit` starts from this one's, if it has one."""
+        new = clone(self)
+        new.priors = {**(self.priors or {}), **priors}
+        new._start = copy.copy(self) if self.__sklearn_is_fitted__() else self._start
+        if new._start is not None:
+            new._check_priors(new._start.schema_)
+        return new
+
+    def build(self, views: Any, covariates: Any = None) -> tuple[Any, Any]:
+        """An untrained model and guide for these views, as ordinary Pyro callables."""
+        self._check_settings()
+        fit = copy.copy(self)
+        fit.schema_ = self._learn_schema(views, covariates)
+        with isolated(as_seed(self.random_state)):
+            model, guide = fit._build(fit.schema_.read(views, covariates))
+        guide.settings = self.get_params(deep=False)
+        return model, guide
+
+    @classmethod
+    def from_pyro(cls, model: Any, guide: Any) -> Self:
+        """An estimator around a copy of a pair that `build` gave and you trained."""
+        if not hasattr(guide, "settings") or set(guide.settings) != set(cls().get_params()):
+            raise TypeError(f"from_pyro takes the model and guide that {cls.__name__}.build gave.")
+        return cls(**guide.settings)._with_programs(*copy.deepcopy((model, guide)))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit to one file, which `vpcca.load` opens."""
+        from vpcca.saving import save
+
+        save(self, path)
+
+    def get_feature_names_out(self, input_features: None = None) -> np.ndarray:
+        """The names of the columns of `transform`."""
+        check_is_fitted(self)
+        return np.array(self._latent_names(), dtype=object)
+
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """With ``transform="pandas"``, `transform` gives a table with the rows' labels."""
+        # scikit-learn's own wrapper would drop the labels, as it finds them only on a DataFrame.
+        if transform not in (None, "default", "pandas"):
+            raise ValueError(f"transform must be 'default' or 'pandas', not {transform!r}.")
+        if transform is not None:
+            self._sklearn_output_config = {"transform": transform}
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    # What each estimator fills in. Batches arrive on `_device`, inside `isolated` and `no_grad`.
+
+    @abstractmethod
+    def _check_settings(self) -> None:
+        """Raise if a constructor argument is wrong."""
+
+    @abstractmethod
+    def _check_priors(self, schema: Schema) -> None:
+        """Raise if ``priors`` names an unknown site, or holds a prior that cannot be served."""
+
+    @abstractmethod
+    def _build(self, data: Dataset) -> tuple[Any, Any]:
+        """An untrained model and guide. The model keeps ``schema_`` as its ``reader``."""
+
+    @abstractmethod
+    def _fit(self, data: Dataset, start: Self | None, monitor: Monitor) -> None:
+        """Set ``model_``, ``guide_`` and ``converged_``, and leave ``start`` as it is."""
+
+    @abstractmethod
+    def _latent_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _latent_means(self, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def _posterior(self, data: Dataset, n_draws: int) -> dict[str, Tensor]:
+        """Draws of each site, shaped (chain, draw, ...)."""
+
+    @abstractmethod
+    def _site_axes(self, site: str) -> labelled.Axes:
+        """The name and labels of each of a site's axes after chain and draw; {} if unknown."""
+
+    @abstractmethod
+    def _forecaster(self, n_draws: int, common: bool) -> Forecaster:
+        """Draw what all rows share, and return a function that forecasts views of a batch.
+
+        With ``common``, every row must use the same random numbers.
+        """
+
+    @abstractmethod
+    def _log_evidence(self, batch: Batch, n_draws: int) -> Tensor:
+        """log p(observed cells) of each row on the model's scale, by common random numbers."""
+
+    @abstractmethod
+    def _state(self) -> dict[str, Tensor]:
+        """Everything learned, beyond ``schema_``, ``history_`` and ``converged_``. No rows."""
+
+    @abstractmethod
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        """Undo `_state`, given the settings and ``schema_``."""
+
+    def _learn_schema(self, views: Any, covariates: Any) -> Schema:
+        return Schema.learn(views, covariates, self.likelihoods)
+
+    def _adopt(self, model: Any, guide: Any) -> None:
+        """Take a trained pair as this estimator's own."""
+        self.model_, self.guide_ = model.eval(), guide.eval()
+
+    def _latent_width(self) -> int:
+        """How many numbers one posterior draw of one row has."""
+        return len(self._latent_names())
+
+    def _mean(self, batch: Batch, view: str) -> Tensor:
+        forecast = self._forecaster(MEAN_DRAWS, common=True)(batch, [view])[view]
+        return self.schema_.view(view).likelihood.predict(*forecast)
+
+    def _interval(self, batch: Batch, view: str, level: float, n_draws: int) -> Tensor:
+        forecast = self._forecaster(n_draws, common=True)(batch, [view])[view]
+        return central_interval(self.schema_.view(view).likelihood, forecast, level)
+
+    def _chunk_rows(self, n_draws: int) -> int:
+        """How many rows to work on at once."""
+        return int(np.clip(CELLS_PER_CHUNK // (n_draws * max(self._n_cells(), 256)), 1, 2048))
+
+    # The machinery under the public methods.
+
+    @property
+    def _device(self) -> torch.device:
+        return getattr(self.model_, "device", None) or choose_device(self.device)
+
+    def _read(self, views: Any, covariates: Any) -> Dataset:
+        check_is_fitted(self)
+        return self.schema_.read(views, covariates)
+
+    def _n_cells(self) -> int:
+        return sum(layout.n_outputs for layout in self.schema_.layouts.values())
+
+    def _with_programs(self, model: Any, guide: Any) -> Self:
+        fit = copy.copy(self)
+        fit.schema_, fit.history_, fit.converged_ = model.reader, pd.DataFrame(), False
+        fit._adopt(model, guide)
+        return fit
+
+    def _check_same_likelihoods(self, likelihoods: Mapping[str, Any] | None) -> None:
+        for view in {*self.schema_.views, *(likelihoods or {})}:
+            fitted = self.schema_.view(view).likelihood
+            asked = as_likelihood((likelihoods or {}).get(view, "normal"))
+            # A shipped likelihood must match in its settings too; category counts come from data.
+            by_value = is_dataclass(asked) and not isinstance(asked, Categorical)
+            if type(asked) is not type(fitted) or (by_value and asked != fitted):
+                raise ValueError(
+                    f"View {view!r} was fitted with {fitted!r}, so the fit cannot go on with "
+                    f"{asked!r}. Fit a new estimator."
+                )
+
+    @contextmanager
+    def _drawing(self, random_state: RandomState) -> Iterator[None]:
+        seed = as_seed(self.random_state if random_state is None else random_state)
+        with isolated(seed), torch.no_grad():
+            yield
+
+    def _chunks(self, data: Dataset, n_draws: int) -> Iterator[Batch]:
+        with progress_bar("rows", len(data), self.progress) as bar:
+            for batch in data.batches(self._chunk_rows(n_draws)):
+                yield batch.to(self._device)
+                bar.update(len(batch))
+
+    def _by_rows(
+        self, data: Dataset, compute: Callable[[Batch], Tensor], n_draws: int = 1
+    ) -> np.ndarray:
+        """Apply ``compute`` to chunks of rows, each with the same random numbers."""
+        parts = []
+        with isolated(0), torch.no_grad():
+            for batch in self._chunks(data, n_draws):
+                torch.manual_seed(0)
+                parts.append(compute(batch).cpu().numpy())
+        return np.concatenate(parts)
+
+    def _predicted(self, data: Dataset, view: str) -> np.ndarray:
+        target = self.schema_.view(view)
+        return target.restore(self._by_rows(data, lambda b: self._mean(b, view), MEAN_DRAWS))
+
+    def _draw_cells(self, data: Dataset, n_draws: int) -> dict[str, np.ndarray]:
+        """Draws of every view on the model's scale, (draws, rows, features)."""
+        check_draws_fit(n_draws, len(data), self._n_cells())
+        layouts = self.schema_.layouts
+        forecast = self._forecaster(n_draws, common=False)
+        parts: dict[str, list[Tensor]] = {view: [] for view in layouts}
+        for batch in self._chunks(data, n_draws):
+            for view, drawn in forecast(batch, list(layouts)).items():
+                parts[view].append(layouts[view].likelihood.rows(*drawn).sample().cpu())
+        return {view: torch.cat(parts.pop(view), 1).numpy() for view in layouts}
+
+    def _as_output(self, latents: np.ndarray, names: list[str], data: Dataset) -> Any:
+        own = getattr(self, "_sklearn_output_config", {})
+        if own.get("transform", get_config()["transform_output"]) == "pandas":
+            return pd.DataFrame(latents, index=data.index, columns=names)
+        return latents

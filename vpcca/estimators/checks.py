@@ -1,0 +1,42 @@
+"""Checks of the numbers that users pass."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+MAX_DRAW_BYTES = 8 * 2**30
+MAX_LEVEL = 0.9999
+
+
+def check_count(name: str, value: Any, minimum: int = 1, optional: bool = False) -> None:
+    if optional and value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_positive(name: str, value: Any, optional: bool = False, or_zero: bool = False) -> None:
+    if (optional and value is None) or (or_zero and value == 0):
+        return
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        kind = "zero or a positive number" if or_zero else "a positive number"
+        raise ValueError(f"{name} must be {kind}, not {value!r}.")
+
+
+def check_level(level: Any) -> None:
+    if not isinstance(level, Real) or not 0 < float(level) <= MAX_LEVEL:
+        raise ValueError(f"level must be above 0 and at most {MAX_LEVEL}, not {level!r}.")
+
+
+def check_draws_fit(n_draws: int, n_rows: int, width: int) -> None:
+    """Refuse, before any work, draws that would take more than `MAX_DRAW_BYTES`."""
+    check_count("n_draws", n_draws)
+    size = 4 * n_draws * n_rows * width
+    if size > MAX_DRAW_BYTES:
+        raise ValueError(
+            f"{n_draws:,} draws of {n_rows:,} rows would take {size / 2**30:,.1f} GiB, and the "
+            f"limit is {MAX_DRAW_BYTES // 2**30} GiB. Ask for fewer draws, pass the rows in "
+            "parts, or use transform, predict or predict_interval, which keep no draws."
+        )

@@ -1,0 +1,65 @@
+"""From draws of a view's predictor to its predictions, intervals and samples."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from vpcca.model.likelihoods import Likelihood
+
+
+class Forecast(NamedTuple):
+    """Posterior draws of what a likelihood takes.
+
+    ``predictor`` is (draws, rows, n_outputs). ``noise`` is (draws or 1, rows or 1, n_outputs).
+    """
+
+    predictor: Tensor
+    noise: Tensor
+
+
+def stratified_uniform(n_draws: int, width: int, device: torch.device) -> Tensor:
+    """Latin hypercube midpoints, (n_draws, 1, width): the 1 makes all rows share them.
+
+    Shared noise gives a row the same answer alone as in a batch, and strata make few draws do.
+    """
+    ranks = torch.rand(n_draws, 1, width, device=device).argsort(0)
+    return (ranks + 0.5) / n_draws
+
+
+def stratified_normal(n_draws: int, width: int, device: torch.device) -> Tensor:
+    return torch.special.ndtri(stratified_uniform(n_draws, width, device))
+
+
+def central_interval(likelihood: Likelihood, forecast: Forecast, level: float) -> Tensor:
+    """The lower and upper predictive quantiles, noise included: (2, rows, features)."""
+    # NumPy's vectorised sort is several times as fast as torch's, or as selecting two quantiles.
+    ordered = np.sort(_common_cells(likelihood, forecast).permute(1, 2, 0).cpu().numpy())
+    n_draws = ordered.shape[-1]
+    position = max((1 - level) / 2 * n_draws - 0.5, 0)
+    below, weight = int(position), 0 if likelihood.discrete else position % 1
+    lower = (1 - weight) * ordered[..., below] + weight * ordered[..., below + 1]
+    upper = (1 - weight) * ordered[..., -1 - below] + weight * ordered[..., -2 - below]
+    return torch.from_numpy(np.stack([lower, upper]))
+
+
+def _common_cells(likelihood: Likelihood, forecast: Forecast) -> Tensor:
+    """One draw of the cells for each draw of the predictor, by random numbers that rows share."""
+    predictor, noise = forecast
+    n_draws, n_rows, width = predictor.shape
+    if likelihood.continuous:
+        cells = likelihood.distribution(predictor, noise)
+        if isinstance(cells, dist.Normal):
+            return cells.loc + cells.scale * stratified_normal(n_draws, width, predictor.device)
+    # Rejection samplers take no given noise, so each row starts from the same seed.
+    seed = int(torch.randint(2**31, ()))
+    noise = noise.expand(-1, n_rows, -1)
+    rows = []
+    for row in range(n_rows):
+        torch.manual_seed(seed)
+        rows.append(likelihood.rows(predictor[:, row], noise[:, row]).sample())
+    return torch.stack(rows, 1).float()
