@@ -1,0 +1,137 @@
+"""Known covariates as a centred design matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vpcca.data.labels import (
+    MAX_LEVELS,
+    UNKNOWN,
+    find_levels,
+    is_default,
+    level_codes,
+    listing,
+    match_columns,
+    plain,
+)
+
+MAX_CODES = 12
+MIN_ROWS_A_CODE = 10
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """One column of covariates, as a standardised slope and centred indicators.
+
+    Numbers get the slope. Labels get an indicator for each level but the first. A few whole
+    numbers may be doses or batch codes, so they get the slope and an indicator for each level
+    between the ends: every level seen then has its own effect, and a new one lies on the line.
+    """
+
+    name: Hashable
+    numeric: bool
+    mean: float = 0.0
+    scale: float = 0.0
+    levels: tuple[Hashable, ...] = ()
+    shares: tuple[float, ...] = ()
+
+    @classmethod
+    def learn(cls, name: Hashable, cells: pd.Series) -> Covariate:
+        _require_complete(name, cells)
+        cells = cells.infer_objects()
+        if cells.dtype.kind in "biuf":
+            values = _numbers(name, cells)
+            levels = _codes_among(values)
+            scale = float(values.std()) if np.ptp(values) else 0.0
+            return cls(name, True, float(values.mean()), scale, levels, _shares(values, levels))
+        levels = find_levels(cells)
+        if len(levels) > min(MAX_LEVELS, max(len(cells) // 2, 2)):
+            raise ValueError(
+                f"Covariate {name!r} has {len(levels):,} different labels in {len(cells):,} rows "
+                f"({listing(levels, most=3)}). Drop it if it is an identifier, or convert it if "
+                "it holds numbers."
+            )
+        return cls(name, False, levels=levels, shares=_shares(cells, levels))
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of this covariate's columns in the design matrix."""
+        name = self.name if isinstance(self.name, str) else f"covariate {self.name}"
+        slope = [name] if self.scale else []
+        return slope + [f"{name}={level}" for level in self.levels[self._indicated]]
+
+    @property
+    def _indicated(self) -> slice:
+        return slice(1, -1 if self.numeric else None)
+
+    def design(self, cells: pd.Series) -> np.ndarray:
+        """The (rows, terms) columns of these cells."""
+        _require_complete(self.name, cells)
+        values = _numbers(self.name, cells) if self.numeric else cells
+        codes = level_codes(values, self.levels) if self.levels else np.zeros(len(cells))
+        if not self.numeric and (codes == UNKNOWN).any():
+            raise ValueError(
+                f"Covariate {self.name!r} holds {listing(cells[codes == UNKNOWN].unique())}, which "
+                f"the fit never saw. It knows {listing(self.levels, most=20)}."
+            )
+        indicators = (codes[:, None] == np.arange(len(self.levels))) - np.float32(self.shares)
+        slope = [(values - self.mean) / self.scale] if self.scale else []
+        return np.column_stack([*slope, indicators[:, self._indicated]]).astype(np.float32)
+
+
+def learn_covariates(table: pd.DataFrame | None) -> tuple[Covariate, ...]:
+    if table is None:
+        return ()
+    return tuple(Covariate.learn(plain(name), cells) for name, cells in table.items())
+
+
+def design_matrix(
+    covariates: Sequence[Covariate], table: pd.DataFrame | None, n_rows: int
+) -> np.ndarray:
+    """The (rows, n_covariates) design, which is 0 at the training mean."""
+    names = [covariate.name for covariate in covariates]
+    if table is None or not table.shape[1]:
+        if covariates:
+            raise ValueError(f"The fit has the covariates {listing(names)}: give them here too.")
+        return np.zeros((n_rows, 0), np.float32)
+    if not covariates:
+        raise ValueError("Covariates were given, but the fit has none. Fit with them first.")
+    unnamed = is_default(table.columns) or names == list(range(len(names)))
+    if not unnamed:
+        table = table.iloc[:, match_columns(names, table.columns, "The covariate table")]
+    elif table.shape[1] != len(names):
+        raise ValueError(f"The fit has {len(names)} covariates, but {table.shape[1]} were given.")
+    return np.hstack([c.design(table.iloc[:, i]) for i, c in enumerate(covariates)])
+
+
+def _require_complete(name: Hashable, cells: pd.Series) -> None:
+    if cells.hasnans:
+        raise ValueError(
+            f"Covariate {name!r} is missing for the rows {listing(cells.index[cells.isna()])}. "
+            "Fill it in, or leave out those rows or that covariate."
+        )
+
+
+def _numbers(name: Hashable, cells: pd.Series) -> np.ndarray:
+    values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    if (faulty := ~np.isfinite(values)).any():
+        value = plain(cells.iloc[faulty.argmax()])
+        raise ValueError(f"Covariate {name!r} holds {value!r}, which is not a finite number.")
+    return values
+
+
+def _codes_among(values: np.ndarray) -> tuple[Hashable, ...]:
+    """The distinct values if they could be codes of groups, else none."""
+    distinct = np.unique(values)
+    few = len(distinct) <= min(MAX_CODES, len(values) // MIN_ROWS_A_CODE)
+    return tuple(map(int, distinct)) if few and (distinct % 1 == 0).all() else ()
+
+
+def _shares(cells: pd.Series | np.ndarray, levels: tuple[Hashable, ...]) -> tuple[float, ...]:
+    if not levels:
+        return ()
+    return tuple((np.bincount(level_codes(cells, levels)) / len(cells)).tolist())
