@@ -80,12 +80,13 @@ class Dataset:
             return pd.Series(values, self.index, name=view)
         return pd.DataFrame(np.asarray(values), self.index, schema.columns, copy=False)
 
-    def fill(self, view: str, predictions: np.ndarray) -> np.ndarray:
-        """``predictions`` (rows, *shape), with the user's own value in every observed cell."""
-        if self.schema.view(view).name not in self._views:
-            return predictions
-        flat = np.asarray(predictions).reshape(len(self), -1)
-        return self._views[view].fill(self._locate(ALL), flat).reshape(np.shape(predictions))
+    def fill(self, view: str, predictions: np.ndarray) -> Any:
+        """``predictions`` (rows, *shape), labelled, with the user's value in each observed cell."""
+        if view in self._views:
+            flat = np.asarray(predictions).reshape(len(self), -1)
+            filled = self._views[view].fill(self._locate(ALL), flat)
+            predictions = filled.reshape(np.shape(predictions))
+        return self.label(view, predictions)
 
     def _locate(self, rows: Any) -> Rows:
         """From positions in this subset to positions in the views."""
