@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -56,11 +57,16 @@ class Batch:
     def to(self, device: torch.device | str) -> Batch:
         return self._map(lambda tensor: tensor.to(device))
 
+    def present(self, view: str) -> Tensor | bool:
+        """Which rows have any cell of ``view``, as one bool where no mask needs to be read."""
+        observed = self.views.get(view)
+        return observed is not None and (observed.mask is None or observed.present)
+
     def without(self, view: str) -> Batch:
         views = {name: observed for name, observed in self.views.items() if name != view}
         return Batch(views, self.covariates)
 
-    def _map(self, change: Any) -> Batch:
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         views = {
             name: Observed(change(values), None if mask is None else change(mask))
             for name, (values, mask) in self.views.items()

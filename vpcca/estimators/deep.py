@@ -1,0 +1,229 @@
+"""`DeepPCCA`: deep variational probabilistic CCA as a scikit-learn estimator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from pyro import poutine
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from vpcca.data import Dataset, Schema
+from vpcca.estimators import labelled
+from vpcca.estimators.base import Forecaster, MultiViewEstimator
+from vpcca.estimators.checks import check_count, check_positive
+from vpcca.estimators.deep_build import assemble, site_priors, start_from_data
+from vpcca.guides.deep import DeepGuide
+from vpcca.guides.shared import NormalMixture
+from vpcca.inference import svi
+from vpcca.inference.draws import Forecast
+from vpcca.inference.latents import log_evidence, posterior_draws
+from vpcca.inference.monitor import Monitor
+from vpcca.inference.runtime import RandomState, choose_device, isolated
+from vpcca.model.batch import Batch
+from vpcca.model.priors import PriorChoice
+
+HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
+STEPS, MIN_EPOCHS, MAX_EPOCHS = 3000, 3, 300
+START_ROWS = 4000
+
+
+class DeepPCCA(MultiViewEstimator):
+    def __init__(
+        self,
+        n_shared: int = 30,
+        n_private: int = 30,
+        *,
+        priors: Mapping[str, PriorChoice] | None = None,
+        likelihoods: Mapping[str, Any] | None = None,
+        encoders: Mapping[str, nn.Module] | None = None,
+        decoders: Mapping[str, nn.Module] | None = None,
+        primary_view: str | None = None,
+        agreement: float = 100.0,
+        tie_correlations: bool = True,
+        augment: bool = False,
+        published: bool = False,
+        max_epochs: int | None = None,
+        batch_size: int = 200,
+        learning_rate: float = 3e-3,
+        num_particles: int = 1,
+        warm_start: bool = False,
+        device: str | None = None,
+        progress: bool = True,
+        random_state: RandomState = None,
+    ) -> None:
+        self.n_shared = n_shared
+        self.n_private = n_private
+        self.priors = priors
+        self.likelihoods = likelihoods
+        self.encoders = encoders
+        self.decoders = decoders
+        self.primary_view = primary_view
+        self.agreement = agreement
+        self.tie_correlations = tie_correlations
+        self.augment = augment
+        self.published = published
+        self.max_epochs = max_epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.num_particles = num_particles
+        self.warm_start = warm_start
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
+
+    @classmethod
+    def as_published(cls, *sizes: int, **settings: Any) -> Self:
+        """The paper's own model, guide and objective (eq. 5 and 6), with no agreement term.
+
+        It transforms, draws from the posterior and reconstructs. Its loadings come from each row's
+        own data, so it cannot predict an absent view, `sample` or `score`.
+        """
+        return cls(*sizes, **{"agreement": 0.0, **settings}, published=True)
+
+    def transform(self, views: Any, covariates: Any = None, private: str | None = None) -> Any:
+        """The posterior mean of φ, (rows, n_shared), or of the ``private`` view's own latents."""
+        if private is None:
+            return super().transform(views, covariates)
+        data = self._read(views, covariates)
+        m, d0 = self.model_.views.index(self.schema_.view(private).name), self.model_.n_shared
+        means = self._by_rows(data, lambda batch: self.guide_.encode(batch).mean[:, m, d0:])
+        return self._as_output(means, [f"{private}_{i}" for i in range(means.shape[1])], data)
+
+    def cluster_probabilities(self, views: Any, covariates: Any = None) -> Any:
+        """Under a mixture prior on φ, each row's probability of each component."""
+
+        def probabilities(batch: Batch) -> Tensor:
+            posterior = self.guide_.shared(self.guide_.encode(batch))
+            if not isinstance(posterior, NormalMixture):
+                raise ValueError(
+                    "Clusters need a mixture prior on phi, such as vpcca.priors.GaussianMixture(5)."
+                )
+            return posterior.logits.exp()
+
+        data = self._read(views, covariates)
+        found = self._by_rows(data, probabilities)
+        return self._as_output(found, [f"cluster_{k}" for k in range(found.shape[1])], data)
+
+    @property
+    def correlations_(self) -> np.ndarray:
+        """The canonical correlation of each shared coordinate, averaged over pairs of views."""
+        root = np.sqrt(self.view_correlations_.to_numpy())
+        n_views = root.shape[1]
+        return (root.sum(1) ** 2 - (root**2).sum(1)) / max(n_views * (n_views - 1), 1)
+
+    @property
+    def view_correlations_(self) -> pd.DataFrame:
+        """ρ: the share of each coordinate of z_m that φ explains, as coordinates by views."""
+        check_is_fitted(self)
+        rho = self.model_.correlations.detach().cpu().numpy().T
+        return pd.DataFrame(rho, index=self._latent_names(), columns=self.model_.views)
+
+    def _check_settings(self) -> None:
+        check_count("n_shared", self.n_shared)
+        check_count("n_private", self.n_private, minimum=0)
+        check_count("max_epochs", self.max_epochs, optional=True)
+        check_count("batch_size", self.batch_size, minimum=2)
+        check_count("num_particles", self.num_particles)
+        check_positive("learning_rate", self.learning_rate)
+        check_positive("agreement", self.agreement, or_zero=True)
+
+    def _check_priors(self, schema: Schema) -> None:
+        with isolated(0):
+            site_priors(self, schema)
+
+    def _build(self, data: Dataset) -> tuple[Any, Any]:
+        guide = assemble(self, self.schema_)
+        start_from_data(guide, data.batch(np.sort(torch.randperm(len(data))[:START_ROWS].numpy())))
+        device = choose_device(self.device)
+        return guide.model.to(device).train(), guide.to(device).train()
+
+    def _fit(self, data: Dataset, start: Self | None, monitor: Monitor) -> None:
+        order = np.random.default_rng(0).permutation(len(data))
+        n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT)
+        n_held = n_held if n_held >= MIN_HELD_OUT else 0
+        kept = order[n_held:]
+        model, guide = self._build(data.subset(np.sort(kept)))
+        model.eval(), guide.eval()
+        held_out = data.batch(np.sort(order[:n_held])).to(guide.device) if n_held else None
+        rows = svi.Rows(len(kept), lambda positions: data.batch(kept[positions.numpy()]))
+        epochs = self.max_epochs or int(
+            np.clip(STEPS / math.ceil(len(kept) / self.batch_size), MIN_EPOCHS, MAX_EPOCHS)
+        )
+        schedule = svi.Schedule(epochs, self.batch_size, self.learning_rate, self.num_particles)
+        self.converged_ = svi.train(guide, rows, held_out, schedule, monitor)
+        self._adopt(model, guide)
+
+    def _latent_names(self) -> list[str]:
+        return [f"phi_{i}" for i in range(self.model_.n_shared)]
+
+    def _latent_width(self) -> int:
+        return sum(prior.shape[0] for prior in self.model_.priors)
+
+    def _latent_means(self, batch: Batch) -> Tensor:
+        return self.guide_.shared(self.guide_.encode(batch)).mean
+
+    def _posterior(self, data: Dataset, n_draws: int) -> dict[str, Tensor]:
+        parts = []
+        for batch in data.batches(2048):
+            encoding = self.guide_.encode(batch.to(self._device))
+            latents = posterior_draws(self.guide_, encoding, n_draws, common=False)
+            parts.append({site: value.cpu() for site, value in latents.items()})
+        draws = {site: torch.cat([part.pop(site) for part in parts], 1) for site in list(parts[0])}
+        for hyper_guide in self.guide_.hyper:
+            draws |= {site: q.sample((n_draws,)) for site, q in hyper_guide.posteriors().items()}
+        return {site: value[None] for site, value in draws.items()}
+
+    def _site_axes(self, site: str) -> labelled.Axes:
+        if site == "phi":
+            return {"row": None, "shared": self._latent_names()}
+        return {"row": None, "latent": None} if site in self.model_.priors.names else {}
+
+    def _forecaster(self, n_draws: int, common: bool) -> Forecaster:
+        model, guide = self.model_, self.guide_
+
+        def forecast(batch: Batch, views: Sequence[str]) -> dict[str, Forecast]:
+            encoding = guide.encode(batch)
+            latents = posterior_draws(guide, encoding, n_draws, common)
+            forecasts = {}
+            for view in views:
+                if self.published and not torch.as_tensor(batch.present(view)).all():
+                    raise NotImplementedError(_no_loading(f"predict the absent view {view!r}"))
+                with poutine.condition(data=guide.loadings(encoding)):
+                    z = model.mix(view, latents["phi"], latents[f"eps_{view}"])
+                predictor, noise = model.decoders[view](z, batch.covariates)
+                forecasts[view] = Forecast(predictor, noise.expand_as(predictor))
+            return forecasts
+
+        return forecast
+
+    def _log_evidence(self, batch: Batch, n_draws: int) -> Tensor:
+        if self.published:
+            raise NotImplementedError(_no_loading("give a likelihood"))
+        return log_evidence(self.guide_, batch, n_draws)
+
+    def _state(self) -> dict[str, Tensor]:
+        return dict(_pair(self.guide_).state_dict())
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        with isolated(0):
+            guide = assemble(self, self.schema_)
+        _pair(guide).load_state_dict(state)
+        _pair(guide).to(choose_device(self.device))
+        self._adopt(guide.model, guide)
+
+
+def _pair(guide: DeepGuide) -> nn.Module:
+    return nn.ModuleDict({"model": guide.model, "guide": guide})
+
+
+def _no_loading(task: str) -> str:
+    return (
+        f"The published model cannot {task}: its loadings W_m come from each row's own data, so an "
+        "absent view has none and the model defines no distribution. Use DeepPCCA() for this."
+    )

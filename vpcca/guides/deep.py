@@ -1,0 +1,188 @@
+"""The CCA-structured guide of the deep model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from vpcca.guides import agreement
+from vpcca.guides.cca import theorem_1
+from vpcca.guides.encoders import Encoder
+from vpcca.guides.hyper import HyperGuide
+from vpcca.guides.shared import Evidence, shared_posterior
+from vpcca.model.batch import Batch, Observed
+from vpcca.model.deep import DeepModel
+from vpcca.model.program import ModulesByName, Program
+
+MOMENTUM = 0.05  # of the running estimate of ρ, each step
+MAX_P = 0.999
+
+
+class Encoding(NamedTuple):
+    """The encoders' output for a batch. An absent view has μ = 0 and σ = 1."""
+
+    mean: Tensor  # μ_m, (rows, views, latents)
+    scale: Tensor  # σ_m, (rows, views, latents)
+    correlation: Tensor  # p, (rows, shared)
+    present: Tensor  # 0 or 1, (rows, views, 1)
+
+
+class DeepGuide(Program):
+    """q(φ | x) by Lemma 1, then each z_m given φ by Theorem 1, reported as its residual ε_m."""
+
+    model: DeepModel
+
+    def __init__(
+        self,
+        model: DeepModel,
+        encoders: Mapping[str, Encoder],
+        primary_view: str | None,
+        agreement_weight: float,
+    ) -> None:
+        super().__init__(model.reader)
+        vars(self)["model"] = model  # not a submodule: its weights are the model's alone
+        self.encoders = ModulesByName(dict(encoders))
+        self.hyper = ModulesByName(
+            {site: HyperGuide(prior) for site, prior in model.priors.items()}
+        )
+        self.primary_view, self.agreement_weight = primary_view, agreement_weight
+
+    def run(self, batch: Batch, weight: float = 1.0) -> None:
+        for hyper_guide in self.hyper:
+            hyper_guide()
+        encoding = self.encode(batch)
+        if self.training:
+            self._agree(encoding, weight * len(batch))
+        with pyro.plate("rows", len(batch), dim=-1), poutine.scale(scale=weight):
+            q_phi = self.shared(encoding)
+            phi = pyro.sample("phi", q_phi)
+            loc, scale = self.residuals(encoding, q_phi, phi)
+            for m, view in enumerate(self.model.views):
+                present = batch.present(view)
+                with poutine.mask(mask=present):
+                    q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
+                    if present is not True:
+                        q_eps = Where(encoding.present[:, m], q_eps, self.prior(f"eps_{view}"))
+                    pyro.sample(f"eps_{view}", q_eps)
+            for site, loading in self.loadings(encoding).items():
+                pyro.sample(site, dist.Delta(loading, event_dim=1))
+
+    def encode(self, batch: Batch) -> Encoding:
+        mean, scale, logits, present = self._encode(self.encoders, batch)
+        return Encoding(mean, scale, self._vote(logits, present), present)
+
+    def shared(self, encoding: Encoding) -> Distribution:
+        """q(φ | x): eq. 8 or 9 with the model's loadings √ρ_m and precisions 1 / (1 − ρ_m)."""
+        rho, d0 = self.model.correlations, self.model.n_shared
+        mean, scale, p, present = encoding
+        loading = rho.sqrt() * self.voters(present)
+        evidence = Evidence(mean[..., :d0], scale[..., :d0], p, loading, 1 / (1 - rho))
+        return shared_posterior(evidence, self.prior("phi"), self.model.rulers["phi"])
+
+    def residuals(
+        self, encoding: Encoding, q_phi: Distribution, phi: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and scale of q(ε_m | φ, x), each (..., rows, views, latents)."""
+        model = self.model
+        loading, variance = self.factorise(encoding)
+        surprise = (phi - q_phi.mean) / q_phi.stddev
+        z_mean = encoding.mean + model.padded(loading * surprise.unsqueeze(-2))
+        explained = model.correlations.sqrt() * model.rulers["phi"].standardise(phi).unsqueeze(-2)
+        rulers = [model.rulers[f"eps_{view}"] for view in model.views]
+        center = torch.stack([ruler.center for ruler in rulers])
+        gain = torch.stack([ruler.spread for ruler in rulers])
+        gain = gain / (1 - model.padded(model.correlations)).sqrt()
+        return center + gain * (z_mean - model.padded(explained)), gain * variance.sqrt()
+
+    def factorise(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
+        """Theorem 1's W_m on the shared coordinates, and Ψ_m on all: σ_m² on the private ones."""
+        d0 = self.model.n_shared
+        loading, variance = theorem_1(encoding.scale[..., :d0], encoding.correlation)
+        return loading, torch.cat([variance, encoding.scale[..., d0:] ** 2], -1)
+
+    def loadings(self, encoding: Encoding) -> dict[str, Tensor]:
+        """The loadings that the guide hands to the model, by site: none, as it has its own."""
+        return {}
+
+    def voters(self, present: Tensor) -> Tensor:
+        """The views that φ and p are read from: the primary one if the row has it, else all."""
+        if self.primary_view is None:
+            return present
+        primary = present.new_tensor([[view == self.primary_view] for view in self.model.views])
+        return torch.where((present * primary).sum(1, keepdim=True) > 0, primary, present)
+
+    def prior(self, site: str) -> Distribution:
+        return self.hyper[site].typical(self.model.priors[site])
+
+    def moments(self, encoding: Encoding) -> agreement.Moments:
+        return agreement.moments(encoding.mean[..., : self.model.n_shared], encoding.present)
+
+    @torch.no_grad()
+    def tie(self, moments: agreement.Moments, momentum: float = 1.0) -> None:
+        """Move the model's ρ towards the encoders' correlations, unless gradients train it."""
+        if self.model.correlation_logits.requires_grad:
+            return
+        measured = (moments.counts.clone().fill_diagonal_(0) > 2).any(1, keepdim=True)
+        rho = self.model.correlations.lerp(agreement.correlations(moments), momentum * measured)
+        self.model.set_correlations(rho)
+
+    def _agree(self, encoding: Encoding, n_rows: float) -> None:
+        moments = self.moments(encoding)
+        self.tie(moments, MOMENTUM)
+        penalty = self.agreement_weight * agreement.penalty(moments)
+        self.last_penalty = penalty.detach()
+        # In a guide, a factor adds to the loss.
+        pyro.factor("agreement", n_rows * penalty, has_rsample=True)
+
+    def _vote(self, logits: Tensor, present: Tensor) -> Tensor:
+        voters = self.voters(present)
+        return MAX_P * ((logits * voters).sum(1) / voters.sum(1).clamp(min=1)).sigmoid() + 1e-8
+
+    def _encode(self, encoders: ModulesByName, batch: Batch) -> tuple[Tensor, ...]:
+        """μ, σ, the logits of p and presence, stacked by view. Only present rows meet a network."""
+        n_rows, d0 = len(batch), self.model.n_shared
+        zeros = batch.covariates.new_zeros(n_rows, d0 + self.model.n_private)
+        blank = zeros, zeros + 1, zeros[:, :d0], zeros[:, :1]
+        by_view = []
+        for view in self.model.views:
+            present = batch.present(view) if view in encoders.names else False
+            if present is True:
+                output = *encoders[view](batch.views[view], batch.covariates), zeros[:, :1] + 1
+            elif present is False or not present.any():
+                output = blank
+            else:
+                values, mask = batch.views[view]
+                found = encoders[view](
+                    Observed(values[present], mask[present]), batch.covariates[present]
+                )
+                pairs = zip(blank, (*found, zeros.new_ones(())), strict=True)
+                output = tuple(default.index_put((present,), rows) for default, rows in pairs)
+            by_view.append(output)
+        return tuple(torch.stack(part, 1) for part in zip(*by_view, strict=True))
+
+
+class Where(dist.TorchDistribution):
+    """``posterior`` in the rows where ``present`` (rows, 1) is 1, and ``prior`` in the others."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, present: Tensor, posterior: Distribution, prior: Distribution) -> None:
+        self.present, self.posterior, self.prior = present > 0, posterior, prior
+        super().__init__(posterior.batch_shape, posterior.event_shape, validate_args=False)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        value = self.posterior.rsample(sample_shape)
+        return torch.where(self.present, value, self.prior.sample(value.shape[:-1]))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        either = self.posterior.log_prob(value), self.prior.log_prob(value)
+        return torch.where(self.present[:, 0], *either)

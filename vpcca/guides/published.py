@@ -1,0 +1,58 @@
+"""The guide exactly as Karami and Schuurmans publish it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from vpcca.guides.cca import lemma_1
+from vpcca.guides.deep import DeepGuide, Encoding
+from vpcca.guides.encoders import Encoder
+from vpcca.model.batch import Batch
+from vpcca.model.deep import DeepModel
+from vpcca.model.program import ModulesByName
+
+
+class PublishedGuide(DeepGuide):
+    """q(φ) = N(μ0, I) and q(ε_m) = N(μ_m − W_m μ0, Ψ_m), with p from networks of its own."""
+
+    def __init__(
+        self,
+        model: DeepModel,
+        encoders: Mapping[str, Encoder],
+        correlation_encoders: Mapping[str, Encoder],
+        primary_view: str | None,
+        agreement_weight: float,
+    ) -> None:
+        super().__init__(model, encoders, primary_view, agreement_weight)
+        self.correlation_encoders = ModulesByName(dict(correlation_encoders))
+
+    def encode(self, batch: Batch) -> Encoding:
+        *_, logits, present = self._encode(self.correlation_encoders, batch)
+        return super().encode(batch)._replace(correlation=self._vote(logits, present))
+
+    def shared(self, encoding: Encoding) -> Distribution:
+        """Eq. 8 or 9, with Theorem 1's loadings and the priors' precisions λ0 and λ_m."""
+        rulers, d0 = self.model.rulers, self.model.n_shared
+        residuals = [rulers[f"eps_{view}"] for view in self.model.views]
+        center = torch.stack([ruler.center[:d0] for ruler in residuals])
+        precision = torch.stack([ruler.spread[:d0] ** -2 for ruler in residuals])
+        loading = self.factorise(encoding)[0] * self.voters(encoding.present)
+        prior = rulers["phi"].center, rulers["phi"].spread ** -2
+        mean, _ = lemma_1(encoding.mean[..., :d0] - center, loading, precision, *prior)
+        return dist.Normal(mean, 1.0).to_event(1)
+
+    def residuals(
+        self, encoding: Encoding, q_phi: Distribution, phi: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        loading, variance = self.factorise(encoding)
+        loc = encoding.mean - self.model.padded(loading * q_phi.mean.unsqueeze(-2))
+        return loc.expand(*phi.shape[:-1], -1, -1), variance.sqrt()
+
+    def loadings(self, encoding: Encoding) -> dict[str, Tensor]:
+        loading = self.factorise(encoding)[0] * encoding.present
+        return {f"W_{view}": loading[:, m] for m, view in enumerate(self.model.views)}
