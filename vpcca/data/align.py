@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def align_views(
     if order is not None:
         labels = order[order.isin(labels)].append(labels).unique()
     rows = [index.get_indexer(labels) for index in indexes]
-    _require_linked(views, np.array(rows) >= 0)
+    _require_linked([view.name for view in views], indexes, np.array(rows) >= 0)
     unmoved = [index.equals(labels) for index in indexes]
     return [
         v if same else v.take(r) for v, r, same in zip(views, rows, unmoved, strict=True)
@@ -52,17 +53,13 @@ def _require_equal_lengths(views: Sequence[StoredView]) -> None:
         )
 
 
-def _require_linked(views: Sequence[StoredView], held: np.ndarray) -> None:
+def _require_linked(names: list[str], indexes: list[pd.Index], held: np.ndarray) -> None:
     """Shared labels must connect all the views. ``held`` is (views, rows)."""
     n_groups, group = connected_components(held @ held.T)
     if n_groups > 1:
-        sides = [
-            [view for view, linked in zip(views, side, strict=True) if linked]
-            for side in (group == group[0], group != group[0])
-        ]
         first, second = (
-            f"{listing(view.name for view in side)} (rows {listing(side[0].index, most=2)})"  # type: ignore[arg-type]
-            for side in sides
+            f"{listing(compress(names, side))} (rows {listing(indexes[side.argmax()], most=2)})"
+            for side in (group == group[0], group != group[0])
         )
         raise ValueError(f"The views {first} and {second} have no row label in common.")
 

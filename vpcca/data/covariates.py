@@ -78,7 +78,7 @@ class Covariate:
                 f"Covariate {self.name!r} holds {listing(cells[codes == UNKNOWN].unique())}, which "
                 f"the fit never saw. It knows {listing(self.levels, most=20)}."
             )
-        indicators = (codes[:, None] == np.arange(len(self.levels))) - np.float32(self.shares)
+        indicators = (codes[:, None] == np.arange(len(self.levels))) - np.array(self.shares, "f")
         slope = [(values - self.mean) / self.scale] if self.scale else []
         return np.column_stack([*slope, indicators[:, self._indicated]]).astype(np.float32)
 

@@ -12,7 +12,15 @@ from scipy import sparse
 
 from vpcca.data.cells import as_numbers, checked_numbers, locate
 from vpcca.data.labels import MISSING, UNKNOWN, level_codes, listing
-from vpcca.data.stored import BLOCK_CELLS, Rows, StoredView, dense, spans, with_absent_rows
+from vpcca.data.stored import (
+    BLOCK_CELLS,
+    Rows,
+    StoredView,
+    dense,
+    positions,
+    spans,
+    with_absent_rows,
+)
 from vpcca.data.view_schema import Levels, ViewSchema
 from vpcca.model.batch import Observed
 
@@ -55,13 +63,10 @@ class ScaledView:
 
     def matrix(self, rows: Rows, dtype: Any) -> np.ndarray:
         """The modelled columns, scaled in float64 and then cast, with NaN in the holes."""
-        chosen = range(len(self.stored))[rows] if isinstance(rows, slice) else rows
+        chosen = positions(rows, len(self.stored))
         matrix = np.empty((len(chosen), len(self._modelled)), dtype)
         for span in spans(len(chosen), max(BLOCK_CELLS // self.stored.width, 64)):
-            part = chosen[span]
-            if isinstance(part, range):
-                part = slice(part.start, part.stop) if part.step == 1 else np.array(part)
-            block, held = self.stored.read(part)
+            block, held = self.stored.read(chosen[span])
             cells = with_absent_rows(self._modelled_cells(block), held)
             if self.schema.likelihood.continuous:
                 np.divide(cells - self.schema.center, self.schema.scale, out=matrix[span])

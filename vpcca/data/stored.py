@@ -16,6 +16,7 @@ from vpcca.data.labels import require_unique
 
 BLOCK_CELLS = 2**19  # few enough that a block and its temporaries stay in the processor's cache
 ABSENT = -1
+FILE_LIBRARIES = ("h5py", "zarr", "anndata._core.sparse_dataset")
 
 Rows = slice | np.ndarray
 
@@ -68,7 +69,7 @@ class StoredView:
     def read(self, rows: Rows) -> tuple[Any, np.ndarray | None]:
         """Those of ``rows`` that the view has, flat and dense or CSR, and which (None for all)."""
         if self.rows is None:
-            return self._read_stored(rows), None
+            return self._read_stored(positions(rows, len(self))), None
         stored = self.rows[rows]
         held = stored != ABSENT
         return self._read_stored(stored[held]), None if held.all() else held
@@ -100,11 +101,16 @@ class StoredView:
             return pd.DataFrame(values, index, self.columns)
         return values
 
-    def _read_stored(self, rows: Rows) -> Any:
-        if isinstance(self.values, np.ndarray) or sparse.issparse(self.values):
+    def _read_stored(self, rows: np.ndarray) -> Any:
+        if not len(rows):
+            return np.empty((0, self.width))
+        if (np.diff(rows) == 1).all():  # a run needs no copy, and is one read from disk
+            block = self.values[int(rows[0]) : int(rows[-1]) + 1]
+        elif isinstance(self.values, np.ndarray) or sparse.issparse(self.values):
             block = self.values[rows]
-        else:
-            block = _read_file_rows(self.values, positions(rows, self.values.shape[0]))
+        else:  # HDF5 takes rows only once each and in order
+            ordered, back = np.unique(rows, return_inverse=True)
+            block = self.values[ordered][back]
         if not sparse.issparse(block):
             return np.asarray(block).reshape(-1, self.width)
         block = block.tocsr()
@@ -125,15 +131,6 @@ def with_absent_rows(block: Any, held: np.ndarray | None) -> Any:
     cells = np.full((len(held), block.shape[1]), np.nan, dtype)
     cells[held] = block
     return cells
-
-
-def _read_file_rows(values: Any, rows: np.ndarray) -> Any:
-    """HDF5 takes rows only once each and in order, and reads a run far faster than a list."""
-    if not len(rows):
-        return np.empty((0, *values.shape[1:]))
-    ordered, back = np.unique(rows, return_inverse=True)
-    is_run = ordered[-1] - ordered[0] + 1 == len(ordered)
-    return values[slice(int(ordered[0]), int(ordered[-1]) + 1) if is_run else ordered][back]
 
 
 def is_anndata(data: Any) -> bool:
@@ -186,7 +183,7 @@ def _array_values(data: Any, owner: str) -> Any:
         return data.tocsr() if data.ndim == 2 else data.toarray()
     if np.ma.isMaskedArray(data):
         return np.where(np.ma.getmaskarray(data), np.nan, np.asarray(data))
-    on_disk = isinstance(data, np.memmap) or type(data).__module__.startswith(_FILE_LIBRARIES)
+    on_disk = isinstance(data, np.memmap) or type(data).__module__.startswith(FILE_LIBRARIES)
     if on_disk:
         return data
     try:
@@ -200,9 +197,6 @@ def _array_values(data: Any, owner: str) -> Any:
         )
     # From the original, since NumPy would turn the numbers and NaNs beside text into text too.
     return values if values.dtype.kind in "biufO" else np.asarray(data, dtype=object)
-
-
-_FILE_LIBRARIES = ("h5py", "zarr", "anndata._core.sparse_dataset")
 
 
 def _tensor_values(tensor: torch.Tensor) -> Any:

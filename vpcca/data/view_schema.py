@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,11 @@ class ViewSchema:
     constants: np.ndarray
     levels: Levels | None = None
 
+    def __post_init__(self) -> None:
+        if self.levels is not None and isinstance(self.likelihood, Categorical):
+            sizes = tuple(max(len(labels), 1) for labels in compress(self.levels, self.modelled))
+            object.__setattr__(self, "likelihood", replace(self.likelihood, sizes=sizes))
+
     @classmethod
     def learn(cls, view: StoredView, likelihood: Likelihood | None, scale: str) -> ViewSchema:
         """Read the view once. Without a likelihood it is Normal, whatever the values look like."""
@@ -76,10 +82,9 @@ class ViewSchema:
         levels = _find_view_levels(view)
         sizes = np.array([len(labels) for labels in levels])
         modelled = _modelled(view, sizes > 1)
-        bound = replace(likelihood, sizes=tuple(np.maximum(sizes[modelled], 1).tolist()))
         n = modelled.sum()
         scaling = np.zeros(n), np.ones(n), np.where(sizes[~modelled], 0.0, np.nan)
-        return cls(view.name, view.shape, view.columns, bound, modelled, *scaling, levels)
+        return cls(view.name, view.shape, view.columns, likelihood, modelled, *scaling, levels)
 
     @property
     def layout(self) -> Layout:
@@ -128,8 +133,9 @@ def _scaling(summary: Summary, by: str) -> tuple[Any, Any]:
     if by == "image":
         mean, variance = summary.pooled()
         return mean, np.sqrt(variance)
-    variance = summary.variance if by == "feature" else summary.variance[summary.varies].mean()
-    return summary.mean, np.sqrt(variance)
+    if by == "view":
+        return summary.mean, np.sqrt(summary.variance[summary.varies].mean())
+    return summary.mean, np.sqrt(summary.variance)
 
 
 def _find_view_levels(view: StoredView) -> Levels:

@@ -1,0 +1,206 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import sparse, stats
+
+from vpcca.data import Schema, Views, scaled, stored
+from vpcca.data.summary import summarise
+from vpcca.likelihoods import Likelihood, Normal
+
+
+def counts_with_holes(n_rows=150):
+    rng = np.random.default_rng(0)
+    cells = rng.poisson(1.0, (n_rows, 5)).astype(float)
+    cells[:, 3] = 0
+    cells[rng.random(cells.shape) < 0.1] = np.nan
+    cells[7] = np.nan
+    return cells
+
+
+def standardised(cells):
+    return (cells - np.nanmean(cells, 0)) / np.nanstd(cells, 0)
+
+
+def mapped(cells, folder):
+    np.save(folder / "x.npy", cells)
+    return np.load(folder / "x.npy", mmap_mode="r")
+
+
+def backed(cells, folder):
+    anndata = pytest.importorskip("anndata")
+    anndata.AnnData(cells).write_h5ad(folder / "x.h5ad")
+    return anndata.read_h5ad(folder / "x.h5ad", backed="r")
+
+
+CONTAINERS = {
+    "array": lambda x, _: x,
+    "lists with None": lambda x, _: np.where(np.isnan(x), None, x).tolist(),
+    "masked": lambda x, _: np.ma.masked_array(np.nan_to_num(x, nan=99).astype(int), np.isnan(x)),
+    "tensor": lambda x, _: torch.tensor(x, requires_grad=True).bfloat16(),
+    "sparse tensor": lambda x, _: torch.tensor(x).to_sparse(),
+    "nullable": lambda x, _: pd.DataFrame(x).astype("Int64").astype({0: "Float32"}),
+    "objects": lambda x, _: pd.DataFrame(x).astype("Int64").astype(object),
+    "sparse table": lambda x, _: pd.DataFrame(x).astype(pd.SparseDtype(float, 0)),
+    "csr": lambda x, _: sparse.csr_matrix(x),
+    "coo": lambda x, _: sparse.coo_array(x),
+    "memory map": mapped,
+    "backed dense": backed,
+    "backed csr": lambda x, folder: backed(sparse.csr_matrix(x), folder),
+    "backed csc": lambda x, folder: backed(sparse.csc_matrix(x), folder),
+}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_every_container_gives_the_same_batches(container, streamed, tmp_path, monkeypatch):
+    if streamed:
+        monkeypatch.setattr(stored, "BLOCK_CELLS", 1)
+        for limit in ("BLOCK_CELLS", "CACHED_CELLS_IF_DENSE", "CACHED_CELLS_OTHERWISE"):
+            monkeypatch.setattr(scaled, limit, 1)
+    cells = counts_with_holes()
+    views = {"x": CONTAINERS[container](cells, tmp_path)}
+    data = Schema.learn(views, likelihoods={"x": "normal"}).read(views)
+    expected = standardised(cells[:, [0, 1, 2, 4]])
+    np.testing.assert_allclose(data.matrix("x"), expected, atol=1e-12)
+    assert list(np.flatnonzero(~data.present("x"))) == [7]
+
+    rows = np.array([140, 3, 7, 3, 70])
+    values, mask = data.subset(slice(1, None)).batch(rows - 1).views["x"]
+    assert values.dtype == torch.float32
+    np.testing.assert_allclose(values, np.nan_to_num(expected[rows]), atol=1e-6)
+    np.testing.assert_array_equal(mask, ~np.isnan(expected[rows]))
+    np.testing.assert_array_equal(
+        data.fill("x", np.full(cells.shape, -1)), np.nan_to_num(cells, nan=-1)
+    )
+
+
+def test_a_large_sparse_view_is_never_made_dense(monkeypatch):
+    matrix = sparse.random_array((20_000, 2_000), density=0.001, format="csr", rng=0)
+    heights, toarray = [], sparse.csr_array.toarray
+    monkeypatch.setattr(
+        sparse.csr_array, "toarray", lambda self: heights.append(self.shape[0]) or toarray(self)
+    )
+    batch = Schema.learn([matrix]).read([matrix]).batch(np.arange(0, 20_000, 100))
+    assert batch.views["view1"].mask is None
+    assert heights == [200]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.integers(0, 1000), st.integers(1, 30), st.sampled_from([np.asarray, sparse.csr_array]))
+def test_block_statistics_match_numpy(seed, size, container):
+    rng = np.random.default_rng(seed)
+    cells = rng.normal(3, 2, (30, 4)) * (rng.random((30, 4)) < [0.2, 0.6, 1, 1])
+    cells[1:][rng.random((29, 4)) < 0.4] = np.nan
+    summary = summarise((container(cells[i : i + size]) for i in range(0, 30, size)), 4)
+    found = summary.mean, summary.variance, summary.low, summary.high
+    expected = [statistic(cells, 0) for statistic in (np.nanmean, np.nanvar, np.nanmin, np.nanmax)]
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+def test_a_huge_offset_costs_no_digits():
+    cells = np.random.default_rng(0).normal(size=(200, 3))
+    views = {"x": cells * [1e-3, 1, 1e3] + 1e4}
+    schema = Schema.learn(views)
+    values = schema(views).views["x"].values
+    np.testing.assert_allclose(values, standardised(cells), atol=1e-6)
+    np.testing.assert_allclose(
+        schema.view("x").restore(values)[:, 0], views["x"][:, 0], atol=1e-9, rtol=0
+    )
+
+
+def test_scaling_by_view_and_of_images_keeps_proportions():
+    cells = np.random.default_rng(0).normal(size=(50, 4)) * [1, 2, 3, 0]
+    schema = Schema.learn({"table": cells, "image": cells.reshape(50, 2, 2)}, scale="view")
+    np.testing.assert_allclose(schema.view("table").scale, [np.sqrt(cells.var(0)[:3].mean())] * 3)
+    np.testing.assert_allclose(schema.view("image").scale, [cells.std()] * 4)
+    np.testing.assert_allclose(schema.view("image").center, [cells.mean()] * 4)
+    assert [layout.shape for layout in schema.layouts.values()] == [(3,), (2, 2)]
+
+
+def test_the_jacobian_gives_densities_in_the_users_units():
+    cells = counts_with_holes()[:, :3] * [0.01, 1, 300] + 0.5
+    schema = Schema.learn({"x": cells})
+    batch = schema({"x": cells})
+    model_scale = Normal().log_prob(torch.zeros(3), torch.ones(3), batch.views["x"])
+    expected = np.nansum(stats.norm.logpdf(cells, np.nanmean(cells, 0), np.nanstd(cells, 0)), 1)
+    np.testing.assert_allclose(model_scale + schema.log_jacobian(batch), expected, atol=1e-4)
+
+
+def test_labels_become_codes_and_come_back():
+    table = pd.DataFrame(
+        {"site": ["lung", "gut", None, "skin"], "grade": [3, 1, 1, 3], "arm": ["A"] * 4}
+    )
+    schema = Schema.learn({"x": table}, likelihoods={"x": "categorical"})
+    assert schema.view("x").likelihood.sizes == (3, 2)
+    data = schema.read({"x": table[["grade", "arm", "site"]]})
+    np.testing.assert_array_equal(data.matrix("x"), [[1, 1], [0, 0], [np.nan, 0], [2, 1]])
+    filled = data.fill("x", schema.view("x").restore(np.zeros((4, 2))))
+    assert filled.to_numpy().tolist() == table.fillna("gut").to_numpy().tolist()
+    with pytest.raises(ValueError, match="'x', column 'site' holds 'eye'"):
+        schema.read({"x": table.replace("gut", "eye")})
+
+
+def test_a_vector_stays_a_vector():
+    age = pd.Series([30.0, 50.0, np.nan], list("abc"))
+    schema = Schema.learn({"age": age})
+    filled = schema.read({"age": age}).fill("age", schema.view("age").restore(np.zeros((3, 1))))
+    pd.testing.assert_series_equal(filled, age.fillna(40).rename("age"))
+
+
+def test_a_stray_word_is_named_rather_than_the_numbers_read_as_text_beside_it():
+    with pytest.raises(ValueError, match=r"column 'dose' holds 'n\.d\.'"):
+        Schema.learn({"x": pd.DataFrame({"dose": ["1.5", "2", "n.d."]})})
+
+
+@pytest.mark.parametrize("column", [pd.date_range("2020", periods=3), [1j, 2, 3], ["1", "2", "3"]])
+def test_dates_complex_numbers_and_quoted_numbers_are_refused(column):
+    with pytest.raises(ValueError, match=r"column 'b' holds .* not a number"):
+        Schema.learn({"x": pd.DataFrame({"a": [1.0, 2, 3], "b": column})})
+
+
+def test_a_sparse_matrixs_zeros_are_checked_against_the_support():
+    class LogNormal(Likelihood):
+        def distribution(self, predictor, noise):
+            return dist.LogNormal(predictor, noise)
+
+    with pytest.raises(ValueError, match=r"column 1 holds 0\.0, but the LogNormal .* positive"):
+        Schema.learn({"x": sparse.csr_array([[1.0, 0], [2, 3]])}, likelihoods={"x": LogNormal()})
+
+
+def test_raw_counts_get_one_hint_unless_a_likelihood_was_chosen():
+    counts = np.random.default_rng(0).negative_binomial(2, 0.3, (100, 20))
+    with pytest.warns(UserWarning, match="'rna' looks like raw counts") as caught:
+        Schema.learn({"rna": sparse.csr_array(counts)})
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        Schema.learn({"rna": counts}, likelihoods={"rna": "normal"})
+
+
+def test_whole_numbers_that_are_not_counts_get_no_hint():
+    rng, shape = np.random.default_rng(0), (200, 8)
+    views = {
+        "years": rng.integers(1950, 2020, shape),
+        "ratings": rng.integers(1, 6, shape),
+        "percent": rng.integers(0, 101, shape),
+        "genotypes": rng.binomial(2, 0.1, shape),
+        "signed": rng.poisson(2, shape) - 1,
+        "grey": rng.exponential(80, shape).clip(0, 255).astype(np.uint8),
+    }
+    with warnings.catch_warnings(action="error"):
+        assert all(view.likelihood == Normal() for view in Schema.learn(views).views.values())
+
+
+def test_wrong_names_and_shapes_are_refused():
+    views = Views({"x": np.eye(3)})
+    with pytest.raises(ValueError, match=r"no view 'y'.*'x'"):
+        Schema.learn(views, likelihoods={"y": "poisson"})
+    with pytest.raises(ValueError, match=r"shape \(2,\).*shape \(3,\)"):
+        Schema.learn(views).read({"x": np.eye(2)})
+    with pytest.raises(ValueError, match="'x' has nothing to model"):
+        Schema.learn({"x": np.ones((3, 2))})

@@ -1,0 +1,3 @@
+from vpcca.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,98 @@
+"""Writing a fit's results into an AnnData or MuData, where scanpy and muon look for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vpcca.data.stored import is_anndata, is_mudata
+from vpcca.data.views import Views
+
+
+def write_back(
+    fit: Any,
+    data: Any,
+    views: Any = None,
+    *,
+    covariates: Any = None,
+    key: str = "vpcca",
+    overwrite: bool = False,
+) -> None:
+    """Store factors and loadings in ``data``, in place, matched to it by label.
+
+    - ``obsm["X_vpcca"]``: the factors, for ``scanpy.pp.neighbors(use_rep="X_vpcca")``.
+    - ``varm["vpcca_loadings"]``: the sparse model's loadings, in each AnnData that is a view.
+    - ``uns["vpcca"]``: the factors' names, and the variance explained or the correlations.
+
+    Parameters
+    ----------
+    data
+        A MuData, or an AnnData.
+    views
+        What to compute the factors from. By default ``data`` itself: the modalities that the fit
+        knows, or the view that has the AnnData's columns. Rows that it lacks get NaN.
+    key
+        The name in place of ``vpcca``, to keep several fits side by side.
+    overwrite
+        Whether results that are already under this key may be replaced.
+    """
+    if not is_mudata(data) and not is_anndata(data):
+        raise TypeError(f"write_back takes an AnnData or a MuData, not {type(data).__name__}.")
+    names = list(fit.get_feature_names_out())
+    modalities = _modalities(fit, data, views)
+    given = Views(modalities if views is None else views)
+    factors = np.asarray(fit.transform(given, covariates=covariates))
+    entries = [
+        (data.obsm, f"X_{key}", _by_label(factors, given.index, data.obs_names)),
+        (data.uns, key, {"factors": names, **_summary(fit)}),
+    ]
+    for name, adata in modalities.items() if hasattr(fit, "loadings_") else ():
+        loadings = np.asarray(fit.loadings_[name])
+        columns = fit.schema_.view(name).columns
+        if isinstance(fit.loadings_[name], pd.DataFrame) and columns is not None:
+            columns = fit.loadings_[name].index
+        entries.append(
+            (adata.varm, f"{key}_loadings", _by_label(loadings, columns, adata.var_names))
+        )
+    for slot, name, _ in entries:
+        if name in slot and not overwrite:
+            raise ValueError(f"The data already has {name!r}. Give another key, or overwrite=True.")
+    for slot, name, value in entries:
+        slot[name] = value
+
+
+def _modalities(fit: Any, data: Any, views: Any) -> dict[str, Any]:
+    """The AnnData objects in ``data`` that are views of the fit, by the views' names."""
+    known = fit.schema_.views
+    if is_mudata(data):
+        found = {name: adata for name, adata in data.mod.items() if name in known}
+    else:
+        genes = set(data.var_names)
+        named = {name: view.columns for name, view in known.items() if view.columns is not None}
+        found = {name: data for name, columns in named.items() if set(columns) == genes}
+        if len(found) > 1 and isinstance(views, dict):
+            found = {name: data for name in found if views.get(name) is data}
+        found = found if len(found) == 1 else {}
+    if not found and views is None:
+        raise ValueError(
+            f"It is unclear which of the fit's views ({', '.join(known)}) the data holds. Give "
+            "the views to compute the factors from: write_back(fit, data, views)."
+        )
+    return found
+
+
+def _by_label(values: np.ndarray, labels: pd.Index | None, wanted: pd.Index) -> np.ndarray:
+    if labels is None and len(values) == len(wanted):
+        return values
+    if labels is None or not wanted.isin(labels).any():
+        raise ValueError("The results have neither the data's labels nor its length.")
+    return pd.DataFrame(values, labels).reindex(wanted).to_numpy()
+
+
+def _summary(fit: Any) -> dict[str, Any]:
+    if hasattr(fit, "variance_explained_"):
+        explained = fit.variance_explained_
+        return {"views": list(explained.columns), "variance_explained": explained.to_numpy()}
+    return {"correlations": np.asarray(fit.correlations_)}
