@@ -58,5 +58,7 @@ def test_unexpected_unlabelled_and_identifying_covariates_are_refused():
         Schema.learn(VIEWS).read(VIEWS, TABLE)
     with pytest.raises(ValueError, match="no one order"):
         Schema.learn({**VIEWS, "y": VIEWS["x"][::-1]}, TABLE.to_numpy())
+    with pytest.raises(ValueError, match="holds 'unknown'"):
+        Schema.learn(VIEWS, [*range(19), "unknown"] * 3)
     with pytest.raises(ValueError, match="60 different labels"):
         Schema.learn(VIEWS, INDEX.to_series())

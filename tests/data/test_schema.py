@@ -68,6 +68,7 @@ def test_every_container_gives_the_same_batches(container, streamed, tmp_path, m
     data = Schema.learn(views, likelihoods={"x": "normal"}).read(views)
     expected = standardised(cells[:, [0, 1, 2, 4]])
     np.testing.assert_allclose(data.matrix("x"), expected, atol=1e-12)
+    np.testing.assert_allclose(data.matrix("x", [-2, -1]), expected[-2:], atol=1e-12)
     assert list(np.flatnonzero(~data.present("x"))) == [7]
 
     rows = np.array([140, 3, 7, 3, 70])

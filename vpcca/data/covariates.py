@@ -49,6 +49,9 @@ class Covariate:
             scale = float(values.std()) if np.ptp(values) else 0.0
             return cls(name, True, float(values.mean()), scale, levels, _shares(values, levels))
         levels = find_levels(cells)
+        is_number = pd.to_numeric(pd.Series(levels, dtype=object), errors="coerce").notna()
+        if cells.dtype != "category" and MAX_CODES < is_number.sum() < len(levels):
+            _numbers(name, cells)  # a stray word must not turn every age into a group of its own
         if len(levels) > min(MAX_LEVELS, max(len(cells) // 2, 2)):
             raise ValueError(
                 f"Covariate {name!r} has {len(levels):,} different labels in {len(cells):,} rows "

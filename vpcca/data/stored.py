@@ -104,12 +104,16 @@ class StoredView:
     def _read_stored(self, rows: np.ndarray) -> Any:
         if not len(rows):
             return np.empty((0, self.width))
-        if (np.diff(rows) == 1).all():  # a run needs no copy, and is one read from disk
+        n_stored = self.values.shape[0]
+        is_run = 0 <= rows[0] <= rows[-1] < n_stored and (np.diff(rows) == 1).all()
+        if is_run:  # which needs no copy, and is one read from disk
             block = self.values[int(rows[0]) : int(rows[-1]) + 1]
         elif isinstance(self.values, np.ndarray) or sparse.issparse(self.values):
             block = self.values[rows]
         else:  # HDF5 takes rows only once each and in order
-            ordered, back = np.unique(rows, return_inverse=True)
+            ordered, back = np.unique(
+                np.where(rows < 0, rows + n_stored, rows), return_inverse=True
+            )
             block = self.values[ordered][back]
         if not sparse.issparse(block):
             return np.asarray(block).reshape(-1, self.width)
