@@ -59,6 +59,7 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
     guide_: Any
     history_: pd.DataFrame
     converged_: bool
+    _fitted_settings: dict[str, Any]
 
     _start: Self | None = None  # what `with_priors` hands on; `clone` leaves it behind
 
@@ -74,7 +75,7 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         start = self if self.warm_start and self.__sklearn_is_fitted__() else self._start
         monitor = Monitor(self.progress, callback)
         # The work is done on a copy, so that an error leaves the earlier fit whole.
-        fit = copy.copy(self)
+        fit = self._frozen_copy()
         if start is None:
             fit.schema_ = self._learn_schema(views, covariates)
         else:
@@ -345,8 +346,14 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
     def _n_cells(self) -> int:
         return sum(layout.n_outputs for layout in self.schema_.layouts.values())
 
-    def _with_programs(self, model: Any, guide: Any) -> Self:
+    def _frozen_copy(self) -> Self:
+        """A copy that remembers its settings, which `set_params` may change before a `save`."""
         fit = copy.copy(self)
+        fit._fitted_settings = self.get_params(deep=False)
+        return fit
+
+    def _with_programs(self, model: Any, guide: Any) -> Self:
+        fit = self._frozen_copy()
         fit.schema_, fit.history_, fit.converged_ = model.reader, pd.DataFrame(), False
         fit._adopt(model, guide)
         return fit

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -17,10 +16,10 @@ from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled
 from vpcca.estimators.base import Forecaster, MultiViewEstimator
 from vpcca.estimators.checks import check_count, check_positive
-from vpcca.estimators.deep_build import assemble, site_priors, start_from_data
+from vpcca.estimators.deep_build import assemble, choose_n_shared, site_priors
+from vpcca.estimators.deep_fit import fit_guide, started
 from vpcca.guides.deep import DeepGuide
 from vpcca.guides.shared import NormalMixture
-from vpcca.inference import svi
 from vpcca.inference.draws import Forecast
 from vpcca.inference.latents import log_evidence, posterior_draws
 from vpcca.inference.monitor import Monitor
@@ -28,15 +27,11 @@ from vpcca.inference.runtime import RandomState, choose_device, isolated
 from vpcca.model.batch import Batch
 from vpcca.model.priors import PriorChoice
 
-HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
-STEPS, MIN_EPOCHS, MAX_EPOCHS = 3000, 3, 300
-START_ROWS = 4000
-
 
 class DeepPCCA(MultiViewEstimator):
     def __init__(
         self,
-        n_shared: int = 30,
+        n_shared: int | None = None,
         n_private: int = 30,
         *,
         priors: Mapping[str, PriorChoice] | None = None,
@@ -45,7 +40,7 @@ class DeepPCCA(MultiViewEstimator):
         decoders: Mapping[str, nn.Module] | None = None,
         primary_view: str | None = None,
         agreement: float = 100.0,
-        tie_correlations: bool = True,
+        tie_correlations: bool | None = None,
         augment: bool = False,
         published: bool = False,
         max_epochs: int | None = None,
@@ -125,7 +120,7 @@ class DeepPCCA(MultiViewEstimator):
         return pd.DataFrame(rho, index=self._latent_names(), columns=self.model_.views)
 
     def _check_settings(self) -> None:
-        check_count("n_shared", self.n_shared)
+        check_count("n_shared", self.n_shared, optional=True)
         check_count("n_private", self.n_private, minimum=0)
         check_count("max_epochs", self.max_epochs, optional=True)
         check_count("batch_size", self.batch_size, minimum=2)
@@ -135,29 +130,15 @@ class DeepPCCA(MultiViewEstimator):
 
     def _check_priors(self, schema: Schema) -> None:
         with isolated(0):
-            site_priors(self, schema)
+            site_priors(self, schema, self._start.model_.n_shared if self._start else 1)
 
     def _build(self, data: Dataset) -> tuple[Any, Any]:
-        guide = assemble(self, self.schema_)
-        start_from_data(guide, data.batch(np.sort(torch.randperm(len(data))[:START_ROWS].numpy())))
-        device = choose_device(self.device)
-        return guide.model.to(device).train(), guide.to(device).train()
+        guide = started(self, data, choose_n_shared(self, self.schema_, len(data)))
+        return guide.model.train(), guide.train()
 
     def _fit(self, data: Dataset, start: Self | None, monitor: Monitor) -> None:
-        order = np.random.default_rng(0).permutation(len(data))
-        n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT)
-        n_held = n_held if n_held >= MIN_HELD_OUT else 0
-        kept = order[n_held:]
-        model, guide = self._build(data.subset(np.sort(kept)))
-        model.eval(), guide.eval()
-        held_out = data.batch(np.sort(order[:n_held])).to(guide.device) if n_held else None
-        rows = svi.Rows(len(kept), lambda positions: data.batch(kept[positions.numpy()]))
-        epochs = self.max_epochs or int(
-            np.clip(STEPS / math.ceil(len(kept) / self.batch_size), MIN_EPOCHS, MAX_EPOCHS)
-        )
-        schedule = svi.Schedule(epochs, self.batch_size, self.learning_rate, self.num_particles)
-        self.converged_ = svi.train(guide, rows, held_out, schedule, monitor)
-        self._adopt(model, guide)
+        guide, self.converged_ = fit_guide(self, data, start and start.guide_, monitor)
+        self._adopt(guide.model, guide)
 
     def _latent_names(self) -> list[str]:
         return [f"phi_{i}" for i in range(self.model_.n_shared)]
@@ -208,18 +189,14 @@ class DeepPCCA(MultiViewEstimator):
         return log_evidence(self.guide_, batch, n_draws)
 
     def _state(self) -> dict[str, Tensor]:
-        return dict(_pair(self.guide_).state_dict())
+        return dict(self.guide_.with_model().state_dict())
 
     def _restore(self, state: dict[str, Tensor]) -> None:
         with isolated(0):
-            guide = assemble(self, self.schema_)
-        _pair(guide).load_state_dict(state)
-        _pair(guide).to(choose_device(self.device))
+            guide = assemble(self, self.schema_, state["model.correlation_logits"].shape[1])
+        guide.with_model().load_state_dict(state)
+        guide.with_model().to(choose_device(self.device))
         self._adopt(guide.model, guide)
-
-
-def _pair(guide: DeepGuide) -> nn.Module:
-    return nn.ModuleDict({"model": guide.model, "guide": guide})
 
 
 def _no_loading(task: str) -> str:

@@ -1,4 +1,4 @@
-"""How far the views' encoders agree over a batch: the agreement penalty, and the estimate of ρ."""
+"""How far the views agree over a batch: the two parts of the agreement term, and ρ."""
 
 from __future__ import annotations
 
@@ -7,6 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vpcca.guides.cca import lemma_1
+from vpcca.model.batch import Batch
+from vpcca.model.deep import DeepModel
+
+CELL_WEIGHT = 0.1  # of one cell's squared error, against the latent penalty
+THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
 ONE_FACTOR_STEPS = 4
 
@@ -30,7 +36,7 @@ def moments(means: Tensor, present: Tensor) -> Moments:
     return Moments(between, within, counts)
 
 
-def penalty(batch: Moments) -> Tensor:
+def latent_penalty(batch: Moments) -> Tensor:
     """−2 Σ_i w_i C_ii + Σ_ij min(w_i, w_j) V_ij², with C averaged over pairs and V over views.
 
     This is the Eckart–Young form of CCA, which needs no inverse. The falling weights nest it, so
@@ -42,6 +48,36 @@ def penalty(batch: Moments) -> Tensor:
     w = torch.linspace(FIRST_WEIGHT, LAST_WEIGHT, len(c), device=c.device)
     # With no pair of views there is nothing to agree on, and V alone would empty the latents.
     return pairs.amax() * ((torch.minimum(w[:, None], w) * v**2).sum() - 2 * (w * c).sum())
+
+
+def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: Tensor) -> Tensor:
+    """The squared error, or deviance, of each table as decoded from the other views' φ.
+
+    A view's own latents explain it so well that the ELBO gains little by predicting it from the
+    others. Each table counts equally, and the sum grows with the columns as the ELBO does.
+    """
+    tables = [view for view in batch.views if not model.layouts[view].is_image]
+    total = means.new_zeros(())
+    if len(batch.views) < 2 or not tables:
+        return total
+    if model.training and len(batch.views) > 2:
+        whole_row = torch.rand_like(present[:, :1]) > THINNED_ROWS
+        present = present * (whole_row | (torch.rand_like(present) > 0.5))
+    rho = model.correlations
+    others = 1 - torch.eye(len(rho), device=rho.device)[:, None, :, None]
+    phi, _ = lemma_1(means, rho.sqrt() * present * others, 1 / (1 - rho))
+    for view in tables:
+        m, layout, observed = model.views.index(view), model.layouts[view], batch.views[view]
+        predictor, _ = model.decoders[view](model.padded(rho[m].sqrt() * phi[m]), batch.covariates)
+        fit = layout.likelihood.log_prob(predictor, predictor.new_ones(1), observed)
+        total = total - 2 * (fit * observed.present).mean() / layout.n_features
+    return total * prediction_weight(model)
+
+
+def prediction_weight(model: DeepModel) -> float:
+    """What one table's mean squared error adds to `prediction_penalty`."""
+    widths = [layout.n_features for layout in model.layouts.values() if not layout.is_image]
+    return CELL_WEIGHT * sum(widths) / max(len(widths), 1)
 
 
 def correlations(batch: Moments) -> Tensor:

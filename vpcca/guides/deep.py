@@ -9,7 +9,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
 from vpcca.guides import agreement
@@ -38,6 +38,7 @@ class DeepGuide(Program):
     """q(φ | x) by Lemma 1, then each z_m given φ by Theorem 1, reported as its residual ε_m."""
 
     model: DeepModel
+    steps_taken: Tensor  # by the first fit; 0 if the linear start was kept
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class DeepGuide(Program):
         encoders: Mapping[str, Encoder],
         primary_view: str | None,
         agreement_weight: float,
+        align_latents: bool = True,
     ) -> None:
         super().__init__(model.reader)
         vars(self)["model"] = model  # not a submodule: its weights are the model's alone
@@ -53,13 +55,18 @@ class DeepGuide(Program):
             {site: HyperGuide(prior) for site, prior in model.priors.items()}
         )
         self.primary_view, self.agreement_weight = primary_view, agreement_weight
+        self.align_latents = align_latents
+        self.register_buffer("steps_taken", torch.zeros((), dtype=torch.int64))
 
     def run(self, batch: Batch, weight: float = 1.0) -> None:
         for hyper_guide in self.hyper:
             hyper_guide()
         encoding = self.encode(batch)
         if self.training:
-            self._agree(encoding, weight * len(batch))
+            penalty = self.agree(batch, encoding, MOMENTUM)
+            self.last_penalty = penalty.detach()
+            # In a guide, a factor adds to the loss.
+            pyro.factor("agreement", weight * len(batch) * penalty, has_rsample=True)
         with pyro.plate("rows", len(batch), dim=-1), poutine.scale(scale=weight):
             q_phi = self.shared(encoding)
             phi = pyro.sample("phi", q_phi)
@@ -74,9 +81,16 @@ class DeepGuide(Program):
             for site, loading in self.loadings(encoding).items():
                 pyro.sample(site, dist.Delta(loading, event_dim=1))
 
+    def with_model(self) -> nn.ModuleDict:
+        """Both programs as one module, whose state is the whole fit."""
+        return nn.ModuleDict({"model": self.model, "guide": self})
+
     def encode(self, batch: Batch) -> Encoding:
         mean, scale, logits, present = self._encode(self.encoders, batch)
         return Encoding(mean, scale, self._vote(logits, present), present)
+
+    def encoders_of(self, view: str) -> list[Encoder]:
+        return [self.encoders[view]]
 
     def shared(self, encoding: Encoding) -> Distribution:
         """q(φ | x): eq. 8 or 9 with the model's loadings √ρ_m and precisions 1 / (1 − ρ_m)."""
@@ -121,25 +135,21 @@ class DeepGuide(Program):
     def prior(self, site: str) -> Distribution:
         return self.hyper[site].typical(self.model.priors[site])
 
-    def moments(self, encoding: Encoding) -> agreement.Moments:
-        return agreement.moments(encoding.mean[..., : self.model.n_shared], encoding.present)
-
-    @torch.no_grad()
-    def tie(self, moments: agreement.Moments, momentum: float = 1.0) -> None:
-        """Move the model's ρ towards the encoders' correlations, unless gradients train it."""
-        if self.model.correlation_logits.requires_grad:
-            return
-        measured = (moments.counts.clone().fill_diagonal_(0) > 2).any(1, keepdim=True)
-        rho = self.model.correlations.lerp(agreement.correlations(moments), momentum * measured)
-        self.model.set_correlations(rho)
-
-    def _agree(self, encoding: Encoding, n_rows: float) -> None:
-        moments = self.moments(encoding)
-        self.tie(moments, MOMENTUM)
-        penalty = self.agreement_weight * agreement.penalty(moments)
-        self.last_penalty = penalty.detach()
-        # In a guide, a factor adds to the loss.
-        pyro.factor("agreement", n_rows * penalty, has_rsample=True)
+    def agree(self, batch: Batch, encoding: Encoding, momentum: float) -> Tensor:
+        """The agreement term of one row, after a tied ρ has moved towards this batch's estimate."""
+        model, means = self.model, encoding.mean[..., : self.model.n_shared]
+        penalty = means.new_zeros(())
+        moments = agreement.moments(means, encoding.present)
+        if not model.correlation_logits.requires_grad:
+            with torch.no_grad():
+                measured = (moments.counts.clone().fill_diagonal_(0) > 2).any(1, keepdim=True)
+                estimate = agreement.correlations(moments)
+                model.set_correlations(model.correlations.lerp(estimate, momentum * measured))
+        if self.agreement_weight and self.align_latents:
+            penalty = agreement.latent_penalty(moments)
+        if self.agreement_weight and not self.loadings(encoding):
+            penalty = penalty + agreement.prediction_penalty(model, batch, means, encoding.present)
+        return self.agreement_weight * penalty
 
     def _vote(self, logits: Tensor, present: Tensor) -> Tensor:
         voters = self.voters(present)

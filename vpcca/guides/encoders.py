@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vpcca.model.batch import Layout, Observed
-from vpcca.model.networks import Quick, as_channels
+from vpcca.model.networks import Dense, Quick, as_channels
 
 MIN_SCALE = 1e-3
-HIDDEN_ROWS = 0.25  # the share of training rows that lose some cells
+INPUT_DROPOUT = 0.2
+HIDDEN_ROWS = 0.1  # the share of training rows that lose some cells
 MAX_HIDDEN_CELLS = 0.9
 
 
@@ -49,11 +50,7 @@ class Encoder(nn.Module):
         x, mask = self.standardised(observed, covariates)
         if self.training and self.hide_cells:
             mask = _with_random_holes(mask, x)
-        lost: Tensor | float = 0.0
-        if mask is not None:
-            seen = mask.sum(-1, keepdim=True).clamp(min=1) / mask.shape[-1]
-            # Scaling up what is left keeps a table's projections unbiased, as in dropout.
-            x, lost = x * mask * (1 if self.layout.is_image else 1 / seen), -seen.log()
+        x, lost = self.filled(Observed(x, mask))
         x = x.unflatten(1, input_shape(self.layout))
         if self.training and self.augment is not None:
             x = self.augment(x)
@@ -65,6 +62,15 @@ class Encoder(nn.Module):
         values, mask = self.layout.likelihood.linearise(observed)
         expected = self.center + covariates @ self.effects if len(self.effects) else self.center
         return Observed((values - expected) / self.spread, mask)
+
+    def filled(self, standardised: Observed) -> tuple[Tensor, Tensor | float]:
+        """The values with 0 in their holes, and minus the log of the share that was seen."""
+        x, mask = standardised
+        if mask is None:
+            return x, 0.0
+        seen = mask.sum(-1, keepdim=True).clamp(min=1) / mask.shape[-1]
+        # Scaling up what is left keeps a table's projections unbiased, as in dropout.
+        return x * mask * (1 if self.layout.is_image else 1 / seen), -seen.log()
 
 
 def input_shape(layout: Layout) -> tuple[int, ...]:
@@ -79,6 +85,29 @@ def _with_random_holes(mask: Tensor | None, x: Tensor) -> Tensor:
     rate = MAX_HIDDEN_CELLS * torch.rand(len(rows), 1, device=x.device) ** 2
     mask[rows] &= torch.rand(len(rows), x.shape[1], device=x.device) > rate
     return mask
+
+
+class TableEncoder(nn.Module):
+    """A dense network. A wide table is first cut down to ``n_axes`` fixed directions."""
+
+    basis: Tensor | None
+
+    def __init__(self, n_features: int, n_axes: int, n_out: int) -> None:
+        super().__init__()
+        is_wide = n_features > 2 * n_axes
+        self.register_buffer("basis", torch.zeros(n_features, n_axes) if is_wide else None)
+        self.dense = Dense(
+            n_axes if is_wide else n_features, n_out, INPUT_DROPOUT * (n_features > 32)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dense(x if self.basis is None else (x @ self.basis).float())
+
+    def start_at(self, weight: Tensor, bias: Tensor) -> None:
+        """Become the map x @ weight + bias, where ``weight`` lies in the span of the basis."""
+        if self.basis is not None:
+            weight = self.basis.T @ weight / (self.basis**2).sum(0).clamp(min=1e-12)[:, None]
+        self.dense.start_at(weight, bias)
 
 
 class ImageEncoder(nn.Module):

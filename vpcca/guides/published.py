@@ -35,6 +35,9 @@ class PublishedGuide(DeepGuide):
         *_, logits, present = self._encode(self.correlation_encoders, batch)
         return super().encode(batch)._replace(correlation=self._vote(logits, present))
 
+    def encoders_of(self, view: str) -> list[Encoder]:
+        return [self.encoders[view], self.correlation_encoders[view]]
+
     def shared(self, encoding: Encoding) -> Distribution:
         """Eq. 8 or 9, with Theorem 1's loadings and the priors' precisions λ0 and λ_m."""
         rulers, d0 = self.model.rulers, self.model.n_shared

@@ -11,7 +11,6 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import Tensor, nn
 
-from vpcca.guides import agreement
 from vpcca.guides.deep import DeepGuide
 from vpcca.inference.monitor import Monitor
 from vpcca.model.batch import Batch
@@ -21,6 +20,7 @@ WARM_UP = 0.1  # the share of the steps in which the learning rate rises
 PATIENCE = 0.3  # the share of the epochs to wait for a better held-out objective
 MAX_RECOVERIES = 3
 WEIGHT_DECAY = 0.05
+FEW_STEPS, FEW_RATE = 30, 0.1
 
 
 class Rows(NamedTuple):
@@ -37,23 +37,29 @@ class Schedule(NamedTuple):
     num_particles: int
 
 
+class Outcome(NamedTuple):
+    converged: bool
+    gain: float  # of the held-out objective over its value before the first step
+
+
 def train(
     guide: DeepGuide, rows: Rows, held_out: Batch | None, schedule: Schedule, monitor: Monitor
-) -> bool:
-    """Train a guide and its model, keep the best state, and tell whether it had stopped improving.
+) -> Outcome:
+    """Train a guide and its model, and keep the best state.
 
     The best state has the highest held-out ELBO minus agreement penalty, since the ELBO alone can
     prefer a φ that the views do not share. With no held-out rows it is the last finite one.
     """
-    pair = nn.ModuleList([guide.model, guide])
+    pair = guide.with_model()
     n_batches = math.ceil(rows.count / schedule.batch_size)
     rate, recoveries, stalled = schedule.learning_rate, 0, False
     optimiser = _optimiser(pair)
-    best = _Checkpoint(pair, _validate(guide, held_out).get("held_out_objective", -math.inf))
+    first = _validate(guide, held_out).get("held_out_objective", -math.inf)
+    best = _Checkpoint(pair, first)
     with monitor.stage("epochs", schedule.epochs) as note:
         for epoch in range(schedule.epochs):
             elbos = []
-            with mode(pair, training=True):
+            with mode(pair.values(), training=True):
                 for step, positions in enumerate(
                     torch.randperm(rows.count).tensor_split(n_batches)
                 ):
@@ -78,7 +84,22 @@ def train(
             if stalled := epoch - best.epoch > max(PATIENCE * schedule.epochs, 3):
                 break
     best.restore()
-    return not recoveries and (stalled or best.has_levelled())
+    return Outcome(not recoveries and (stalled or best.has_levelled()), best.score - first)
+
+
+def train_only(
+    weights: list[nn.Parameter], guide: DeepGuide, batch: Batch, monitor: Monitor
+) -> bool:
+    """Maximise the ELBO of one batch over a few weights, with all else as it is."""
+    optimiser = torch.optim.Adam(weights)
+    with monitor.stage("priors", FEW_STEPS) as note:
+        for step in range(FEW_STEPS):
+            loss, elbo = _loss(guide, batch, len(batch), 1)
+            if not elbo.isfinite():
+                raise FloatingPointError("The loss is not finite. Check your priors.")
+            _descend(optimiser, loss, FEW_RATE * one_cycle((step + 0.5) / FEW_STEPS))
+            note({"elbo": elbo.item()})
+    return True
 
 
 def one_cycle(done: float) -> float:
@@ -113,10 +134,9 @@ def _validate(guide: DeepGuide, held_out: Batch | None) -> dict[str, float]:
     # The same noise every epoch makes the epochs comparable.
     with torch.random.fork_rng(range(torch.cuda.device_count())):
         torch.manual_seed(0)
-        moments = guide.moments(guide.encode(held_out))
-        guide.tie(moments)
+        penalty = guide.agree(held_out, guide.encode(held_out), momentum=1.0)
         _, elbo = _loss(guide, held_out, len(held_out), math.ceil(500 / len(held_out)))
-    objective = elbo - guide.agreement_weight * agreement.penalty(moments)
+    objective = elbo - penalty
     return {"held_out_elbo": elbo.item(), "held_out_objective": objective.item()}
 
 

@@ -41,6 +41,9 @@ class Decoder(nn.Module):
     def noise(self) -> Tensor:
         return (NOISE_GAIN * self.log_noise).exp() + MIN_NOISE
 
+    def set_noise(self, noise: Tensor) -> None:
+        self.log_noise.copy_(noise.log() / NOISE_GAIN)
+
     def forward(self, z: Tensor, covariates: Tensor) -> tuple[Tensor, Tensor]:
         """The predictor (..., rows, n_outputs) and the noise, from ``z`` (..., rows, latents)."""
         predictor = self.network(z.flatten(0, -2)).unflatten(0, z.shape[:-1])

@@ -3,33 +3,49 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+WIDE, NARROW = 256, 64
+LINEAR_PACE = 0.1  # at full pace, the noise of Adam's steps would spoil a good linear map
 SMALL_NETWORK = 50_000  # weights; below this, casting to bfloat16 costs more than it saves
 
 
 class Dense(nn.Module):
-    """A linear map plus a multilayer perceptron that starts at zero.
+    """A linear map, which can be started in closed form, plus a perceptron that starts at zero."""
 
-    Few rows can teach no more than the linear part, and it is learned first.
-    """
+    start: Tensor
 
-    def __init__(self, n_in: int, hidden: Sequence[int], n_out: int, dropout: float = 0.0) -> None:
+    def __init__(self, n_in: int, n_out: int, input_dropout: float = 0.0) -> None:
         super().__init__()
-        self.linear = nn.Linear(n_in, n_out)
-        layers: list[nn.Module] = []
-        for width_in, width_out in pairwise([n_in, *hidden]):
-            layers += [nn.Linear(width_in, width_out), nn.SiLU(), nn.Dropout(dropout)]
-        self.bend = nn.Sequential(*layers, zeroed(nn.Linear(hidden[-1], n_out, bias=False)))
+        self.register_buffer("start", torch.zeros(n_out, n_in))
+        self.change = nn.Parameter(torch.randn(n_out, n_in) / (3 * n_in) ** 0.5 / LINEAR_PACE)
+        self.bias = nn.Parameter(torch.zeros(n_out))
+        width = WIDE if max(n_in, n_out) > 64 else NARROW
+        last = nn.Linear(width, n_out, bias=False)
+        nn.init.zeros_(last.weight)
+        self.bend = nn.Sequential(
+            nn.Dropout(input_dropout),
+            nn.Linear(n_in, width),
+            nn.SiLU(),
+            nn.Linear(width, width),
+            nn.SiLU(),
+            last,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            straight = self.linear(x)
+            straight = F.linear(x, self.start.add(self.change, alpha=LINEAR_PACE), self.bias)
         return straight + self.bend(x)
+
+    @torch.no_grad()
+    def start_at(self, weight: Tensor, bias: Tensor | float = 0.0) -> None:
+        """Become the map x @ weight + bias. Weight decay then pulls towards it."""
+        self.start.copy_(weight.T)
+        self.change.zero_()
+        self.bias[:] = bias
 
 
 class Quick(nn.Module):
@@ -60,12 +76,6 @@ def has_bfloat16(device_type: str) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     able = torch.cpu.get_capabilities()
     return device_type == "cpu" and any(able.get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
-def zeroed(layer: nn.Module) -> nn.Module:
-    for weight in layer.parameters():
-        nn.init.zeros_(weight)
-    return layer
 
 
 def as_channels(shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -80,17 +80,20 @@ class SitePrior(nn.Module):
     and not in the global store. ``prefix`` goes before its names, for a callable used twice.
     """
 
+    given: PriorChoice
+
     def __init__(self, site: str, choice: PriorChoice, shape: Iterable[int], prefix: str = ""):
         super().__init__()
         self.site, self.shape, self.prefix = site, torch.Size(shape), prefix
         self.is_fixed = isinstance(choice, Distribution) or not callable(choice)
+        vars(self)["given"] = choice  # the user's own object, which is never trained
         self.choice = copy.deepcopy(choice) if isinstance(choice, nn.Module) else choice
         self.anchor: Tensor
         self.register_buffer("anchor", torch.zeros(()), persistent=False)
         self._cache: dict[torch.device, Distribution] = {}
 
         with pyro.get_param_store().scope(), poutine.block(), _Prefix(prefix):
-            nodes = poutine.trace(self._given).get_trace().nodes
+            nodes = poutine.trace(self._distribution).get_trace().nodes
         found = {node["name"]: node for node in nodes.values()}
         self.hyperpriors: dict[str, Distribution] = {
             name: node["fn"]
@@ -113,17 +116,24 @@ class SitePrior(nn.Module):
         device = self.anchor.device
         if self.is_fixed:
             if device not in self._cache:
-                self._cache[device] = moved(self._given(), device)
+                self._cache[device] = moved(self._distribution(), device)
             return self._cache[device]
         # The block keeps `SVI` from looking for these weights in the store.
         hide_weights = poutine.block(hide_types=["param"])
         with hide_weights, poutine.substitute(data=self.learned()), _Prefix(self.prefix), device:
-            return self._given()
+            return self._distribution()
 
     def learned(self) -> dict[str, Tensor]:
         """The current value of each `pyro.param` of the callable."""
         pairs = zip(self.constraints.items(), self.unconstrained, strict=True)
         return {name: transform_to(constraint)(value) for (name, constraint), value in pairs}
+
+    @torch.no_grad()
+    def set_learned(self, **values: Tensor) -> None:
+        for (name, constraint), kept in zip(
+            self.constraints.items(), self.unconstrained, strict=True
+        ):
+            kept.copy_(transform_to(constraint).inv(values[name.removeprefix(self.prefix)]))
 
     @torch.no_grad()
     def center_and_spread(self) -> tuple[Tensor, Tensor]:
@@ -136,7 +146,7 @@ class SitePrior(nn.Module):
         low, median, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), dim=0)
         return median, (high - low) / NORMAL_IQR
 
-    def _given(self) -> Distribution:
+    def _distribution(self) -> Distribution:
         prior = self.choice if self.is_fixed else self.choice(self.shape)
         return with_event_shape(prior, self.shape, self.site)
 

@@ -1,0 +1,168 @@
+"""The course of a deep fit: which rows are held out, where it starts and how long it runs."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from vpcca.data import Dataset
+from vpcca.estimators.deep_build import assemble, choose_n_shared, starts_linear
+from vpcca.guides.agreement import prediction_weight
+from vpcca.guides.deep import DeepGuide
+from vpcca.inference import svi
+from vpcca.inference.deep_start import start_clusters, start_from_data
+from vpcca.inference.monitor import Monitor
+from vpcca.inference.runtime import choose_device
+from vpcca.model.batch import Batch
+from vpcca.model.mixture import GaussianMixture
+
+if TYPE_CHECKING:
+    from vpcca.estimators.deep import DeepPCCA
+
+HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
+SAMPLE_ROWS, SAMPLE_CELLS = 4000, 2**25
+STEPS, STEP_CELLS = 3000, 2000  # rows wider than STEP_CELLS get fewer steps
+MIN_EPOCHS, MAX_EPOCHS = 3, 200
+WARM_SHARE, WARM_PACE = 1 / 8, 1 / 3  # of the first fit's steps and learning rate
+HELD_OUT_WORTH = 8.0  # over the row count: the squared error that holding rows out costs
+
+
+def fit_guide(
+    settings: DeepPCCA, data: Dataset, earlier: DeepGuide | None, monitor: Monitor
+) -> tuple[DeepGuide, bool]:
+    """A trained guide, which holds its model, and whether the training converged."""
+    if earlier is None or (settings.warm_start and not earlier.steps_taken):
+        # Clusters are found far more surely in a φ that has been learned than in a random one.
+        plain = copy.copy(settings)
+        plain.priors = {s: p for s, p in (settings.priors or {}).items() if not _clusters(s, p)}
+        guide, converged = _fit_afresh(plain, data, monitor)
+        if plain.priors == (settings.priors or {}):
+            return guide, converged
+        return _go_on(settings, data, guide, monitor, new_priors=True)
+    return _go_on(settings, data, earlier, monitor, new_priors=settings._start is not None)
+
+
+def started(settings: DeepPCCA, data: Dataset, n_shared: int) -> DeepGuide:
+    """An untrained guide in evaluation mode, with its weights started from the data."""
+    guide = assemble(settings, data.schema, n_shared)
+    start_from_data(guide, _sample(data), starts_linear(settings, data.schema))
+    guide.with_model().to(choose_device(settings.device)).eval()
+    return guide
+
+
+def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[DeepGuide, bool]:
+    n_shared = choose_n_shared(settings, data.schema, len(data))
+    training, held_out = _split(data)
+    guide = started(settings, training, n_shared)
+    n_cells = sum(layout.n_outputs for layout in data.schema.layouts.values())
+    n_batches = math.ceil(len(training) / settings.batch_size)
+    epochs = np.clip(STEPS * min(STEP_CELLS / n_cells, 1) / n_batches, MIN_EPOCHS, MAX_EPOCHS)
+    outcome = _train(settings, guide, training, held_out, int(epochs), 1.0, monitor)
+    guide.steps_taken += max(len(monitor.records), 1) * n_batches
+
+    # On few rows, the linear start from all of them beats a small gain that cost some of them.
+    model = guide.model
+    exact = all(layout.likelihood.continuous for layout in model.layouts.values())
+    if starts_linear(settings, data.schema) and exact and not monitor.interrupted:
+        per_error = settings.agreement * prediction_weight(model) * len(model.views)
+        if held_out is None or outcome.gain < per_error * HELD_OUT_WORTH / len(data):
+            guide = started(settings, data, n_shared)
+            return guide, _train_priors_alone(settings, guide, data, monitor)
+    return guide, outcome.converged
+
+
+def _go_on(
+    settings: DeepPCCA, data: Dataset, earlier: DeepGuide, monitor: Monitor, new_priors: bool
+) -> tuple[DeepGuide, bool]:
+    guide = _carried_over(settings, data, earlier)
+    if monitor.interrupted:
+        return guide, False
+    if not guide.steps_taken:
+        return guide, _train_priors_alone(settings, guide, data, monitor)
+    training, held_out = _split(data)
+    epochs = int(earlier.steps_taken) / math.ceil(len(training) / settings.batch_size)
+    if new_priors:
+        settings = copy.copy(settings)
+        settings.max_epochs, epochs = None, epochs * WARM_SHARE
+    outcome = _train(settings, guide, training, held_out, max(int(epochs), 1), WARM_PACE, monitor)
+    return guide, outcome.converged
+
+
+def _carried_over(settings: DeepPCCA, data: Dataset, earlier: DeepGuide) -> DeepGuide:
+    """A guide with the new settings and the earlier weights, but for those of changed priors."""
+    old = earlier.model
+    guide = assemble(settings, data.schema, settings.n_shared or old.n_shared)
+    pair = guide.with_model().to(choose_device(settings.device)).eval()
+    changed = [
+        site for site, prior in guide.model.priors.items() if prior.given != old.priors[site].given
+    ]
+    owners = [
+        f"{part}.{old.priors.names.index(site)}."
+        for site in changed
+        for part in ("model.priors", "model.rulers", "guide.hyper")
+    ]
+    state = earlier.with_model().state_dict()
+    state = {name: value for name, value in state.items() if not name.startswith(tuple(owners))}
+    state |= {n: value for n, value in pair.state_dict().items() if n.startswith(tuple(owners))}
+    try:
+        pair.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(
+            "The fit cannot go on, since n_shared, n_private or a network has changed. "
+            "Fit a new estimator."
+        ) from error
+    if "phi" in changed and _clusters("phi", guide.model.priors["phi"].given):
+        with torch.no_grad():
+            phi = earlier.shared(earlier.encode(_sample(data).to(earlier.device))).mean
+        start_clusters(guide, old.rulers["phi"].standardise(phi).to(guide.device))
+    return guide
+
+
+def _train_priors_alone(
+    settings: DeepPCCA, guide: DeepGuide, data: Dataset, monitor: Monitor
+) -> bool:
+    """Train what the priors have to learn, if anything, and leave the linear start as it is."""
+    learned = [*guide.model.priors.parameters(), *guide.hyper.parameters()]
+    return not learned or svi.train_only(learned, guide, _sample(data).to(guide.device), monitor)
+
+
+def _train(
+    settings: DeepPCCA,
+    guide: DeepGuide,
+    training: Dataset,
+    held_out: Batch | None,
+    epochs: int,
+    pace: float,
+    monitor: Monitor,
+) -> svi.Outcome:
+    rows = svi.Rows(len(training), lambda positions: training.batch(positions.numpy()))
+    schedule = svi.Schedule(
+        settings.max_epochs or epochs,
+        settings.batch_size,
+        settings.learning_rate * pace,
+        settings.num_particles,
+    )
+    return svi.train(guide, rows, held_out and held_out.to(guide.device), schedule, monitor)
+
+
+def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
+    """Training and held-out rows. The split has no seed, so a fit that goes on has the same."""
+    n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT)
+    if n_held < MIN_HELD_OUT:
+        return data, None
+    order = np.random.default_rng(0).permutation(len(data))
+    return data.subset(np.sort(order[n_held:])), data.batch(np.sort(order[:n_held]))
+
+
+def _sample(data: Dataset) -> Batch:
+    n_cells = sum(layout.n_outputs for layout in data.schema.layouts.values())
+    n_rows = min(SAMPLE_ROWS, max(SAMPLE_CELLS // n_cells, 256))
+    return data.batch(np.sort(torch.randperm(len(data))[:n_rows].numpy()))
+
+
+def _clusters(site: str, prior: object) -> bool:
+    return site == "phi" and isinstance(prior, GaussianMixture)

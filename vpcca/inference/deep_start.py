@@ -1,0 +1,97 @@
+"""Where the deep model's weights start, given a sample of the training rows."""
+
+from __future__ import annotations
+
+import torch
+from sklearn import mixture
+from torch import Tensor
+
+from vpcca.guides.deep import DeepGuide
+from vpcca.guides.encoders import Encoder, TableEncoder
+from vpcca.inference.linear_start import LinearView, Principal, linear_cca, principal
+from vpcca.model.batch import Batch, Observed
+from vpcca.model.mixture import MIN_SCALE
+
+
+@torch.no_grad()
+def start_from_data(guide: DeepGuide, sample: Batch, linear: bool) -> None:
+    """Set intercepts, input scales and covariate effects; with ``linear``, all the linear maps."""
+    model, tables = guide.model, {}
+    for view, observed in sample.views.items():
+        layout, decoder = model.layouts[view], model.decoders[view]
+        working = layout.likelihood.linearise(observed)
+        center, effects, spread = _regress(working, sample.covariates, pooled=layout.is_image)
+        decoder.intercept.copy_(layout.likelihood.intercept(observed))
+        decoder.effects.copy_(effects)
+        for encoder in guide.encoders_of(view):
+            encoder.center, encoder.effects, encoder.spread = center, effects, spread
+            network = encoder.network.network
+            if isinstance(network, TableEncoder):
+                x, _ = encoder.filled(encoder.standardised(observed, sample.covariates))
+                tables[view] = principal(x, observed.present)
+                _set_basis(network, tables[view])
+    if linear:
+        maps, rho = linear_cca(list(tables.values()), model.n_shared, model.n_private)
+        model.set_correlations(rho)
+        for m, view in enumerate(model.views):
+            _start_view(guide, view, maps[m], model.correlations[m])
+
+
+@torch.no_grad()
+def start_clusters(guide: DeepGuide, phi: Tensor) -> None:
+    """Put the components of a `GaussianMixture` prior where the standardised ``phi`` lie."""
+    prior, ruler = guide.model.priors["phi"], guide.model.rulers["phi"]
+    n_components = prior.choice.n_components
+    if len(phi) < n_components:
+        raise ValueError(f"{n_components} clusters need as many rows, but there are {len(phi)}.")
+    found = mixture.GaussianMixture(
+        n_components, covariance_type="diag", reg_covar=4 * MIN_SCALE**2, n_init=4, random_state=0
+    ).fit(phi.cpu().double())
+    # What the rows leave undecided about φ is spread that every component must have.
+    variances = phi.new_tensor(found.covariances_) + (1 - phi.var(0, correction=0)).clamp(min=0)
+    prior.set_learned(
+        cluster_logits=phi.new_tensor(found.weights_).log(),
+        cluster_means=ruler.restore(phi.new_tensor(found.means_)),
+        cluster_scales=(ruler.spread * variances.sqrt()).clamp(min=2 * MIN_SCALE),
+    )
+
+
+def _set_basis(network: TableEncoder, view: Principal) -> None:
+    if network.basis is not None:
+        # Only the strong axes are scaled down to unit variance: the weak ones are mostly noise.
+        scaled = view.axes / (view.variances + view.variances.mean()).sqrt()
+        network.basis[:, : scaled.shape[1]] = scaled
+
+
+def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) -> None:
+    model = guide.model
+    encoder: Encoder = guide.encoders[view]
+    decoder = model.decoders[view]
+    decoder.network.network.start_at(linear.decoder * encoder.spread)
+    if model.layouts[view].likelihood.continuous:
+        decoder.set_noise(linear.noise_variance.sqrt() * encoder.spread)
+    # The mean-field variance of z_m, and the correlation with φ that it implies.
+    variance = 1 / (1 + (linear.decoder**2 / linear.noise_variance).sum(1))
+    shared = rho * variance[: model.n_shared]
+    p = shared / (1 - rho + shared)
+    bias = torch.cat([torch.zeros_like(variance), variance.expm1().log(), p.logit(eps=1e-3)])
+    weight = torch.nn.functional.pad(linear.encoder, (0, len(bias) - len(variance)))
+    encoder.network.network.start_at(weight, bias)
+
+
+def _regress(observed: Observed, covariates: Tensor, pooled: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each column's intercept, covariate effects and residual spread, on its observed cells."""
+    design = torch.cat([torch.ones(len(covariates), 1), covariates], 1).double()
+    seen = observed.masked(torch.ones_like(observed.values)).double()
+    grams = (seen.T @ (design[:, :, None] * design[:, None]).flatten(1)).unflatten(
+        1, (-1, design.shape[1])
+    )
+    sums = (observed.values.double().T @ design)[..., None]
+    weights = torch.linalg.solve(grams + 1e-3 * torch.eye(design.shape[1]), sums)[..., 0].T
+    squares = (seen * (observed.values - design @ weights)) ** 2
+    variance = squares.sum(0) / seen.sum(0).clamp(min=1)
+    # Rare counts have a tiny spread, and dividing by it would turn their noise into outliers.
+    floor = variance.mean() * (1 if pooled else 0.1) + 1e-12
+    spread = (floor.expand_as(variance) if pooled else variance.maximum(floor)).sqrt()
+    center = weights[0].mean().expand_as(spread) if pooled else weights[0]
+    return center.float().clone(), weights[1:].float().contiguous(), spread.float().clone()

@@ -1,0 +1,191 @@
+"""Ridge-regularised multi-view CCA: where the deep model's dense networks start.
+
+Stochastic gradients learn a high-rank linear map slowly and overfit it, while a few matrix
+factorisations get it right. SVI is left to add what is not linear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.linear_model import RidgeCV
+from torch import Tensor
+
+from vpcca.model.deep import MAX_CORRELATION
+
+MAX_AXES = 256
+RIDGES = np.logspace(-2.5, 2, 19)
+FILLING_ROUNDS = 6
+REFINING_STEPS = 120
+SELF_WEIGHT = 0.1  # of a view's reconstruction from its own latents, against its prediction
+COLLINEARITY = 0.05  # the ridge of a decoder, whose view may have fewer columns than φ
+
+
+class Principal(NamedTuple):
+    """A view on its leading principal axes."""
+
+    axes: Tensor  # (features, axes)
+    variances: Tensor  # (axes,)
+    scores: Tensor  # (rows, axes), 0 in the rows that lack the view
+    present: Tensor  # (rows,)
+    column_variances: Tensor  # (features,)
+
+
+class LinearView(NamedTuple):
+    """μ = x @ encoder, and x ~ N(z @ decoder, noise_variance)."""
+
+    encoder: Tensor  # (features, latents)
+    decoder: Tensor  # (latents, features)
+    noise_variance: Tensor  # (features,)
+
+
+def principal(x: Tensor, present: Tensor) -> Principal:
+    """From standardised ``x`` (rows, features) with 0 in its holes."""
+    rows, n_rows = x[present], max(int(present.sum()), 1)
+    if min(rows.shape) > 4 * MAX_AXES:
+        _, singular, axes = torch.svd_lowrank(rows, MAX_AXES + 32)
+    else:
+        _, singular, transposed = torch.linalg.svd(rows, full_matrices=False)
+        axes = transposed.T
+    axes, variances = axes[:, :MAX_AXES], singular[:MAX_AXES] ** 2 / n_rows + 1e-6
+    return Principal(axes, variances, x @ axes, present, (rows**2).sum(0) / n_rows)
+
+
+def linear_cca(
+    views: Sequence[Principal], n_shared: int, n_private: int
+) -> tuple[list[LinearView], Tensor]:
+    """Each view's linear maps, and ρ (views, n_shared) in falling order."""
+    edges = [0, *accumulate(len(view.variances) for view in views)]
+    blocks = [slice(*ends) for ends in pairwise(edges)]
+    widths = [(view.variances + _ridge(view, views)).sqrt() for view in views]
+    joint = _joint_covariance(views, widths, blocks)
+    directions, rho = _refine(views, widths, blocks, joint, n_shared)
+    order = rho.mean(0).argsort(descending=True, stable=True)
+    maps = [
+        _with_private(view, direction[:, order], n_private)
+        for view, direction in zip(views, directions, strict=True)
+    ]
+    return maps, rho[:, order]
+
+
+def _ridge(view: Principal, views: Sequence[Principal]) -> float:
+    """The ridge with which this view best predicts the others, by leave-one-out."""
+    others = [o.scores / len(o.axes) ** 0.5 for o in views if o is not view]
+    n_rows = int(view.present.sum())
+    if not others or n_rows < 3:
+        return 1.0
+    targets = torch.cat(others, 1)[view.present].double()
+    search = RidgeCV(RIDGES * n_rows, fit_intercept=False)
+    return float(search.fit(view.scores[view.present].double(), targets).alpha_ / n_rows)
+
+
+def _joint_covariance(
+    views: Sequence[Principal], widths: Sequence[Tensor], blocks: Sequence[slice]
+) -> Tensor:
+    """The covariance of all ridge-whitened views, with absent views filled in as in EM."""
+    scores = torch.cat([v.scores / w for v, w in zip(views, widths, strict=True)], 1).double()
+    incomplete = [(v, block) for v, block in zip(views, blocks, strict=True) if not v.present.all()]
+
+    def covariance() -> Tensor:
+        joint = scores.T @ scores / len(scores)
+        for block in blocks:
+            joint[block, block] = torch.eye(block.stop - block.start)
+        return joint
+
+    for _ in range(FILLING_ROUNDS if incomplete else 0):
+        precision = torch.linalg.inv(covariance())
+        for view, block in incomplete:
+            step = torch.linalg.solve(precision[block, block], precision[block])
+            scores[~view.present, block] -= scores[~view.present] @ step.T
+    return covariance().float()
+
+
+def _refine(
+    views: Sequence[Principal],
+    widths: Sequence[Tensor],
+    blocks: Sequence[slice],
+    joint: Tensor,
+    n_shared: int,
+) -> tuple[list[Tensor], Tensor]:
+    """Directions (axes, n_shared) and ρ with which Lemma 1 best predicts each view from the rest.
+
+    The eigenvectors of the joint covariance start the search. They favour what all views share,
+    and it is the search that gives coordinates to what only some do.
+    """
+    values, vectors = (part.flip(-1)[..., :n_shared] for part in torch.linalg.eigh(joint))
+    spare = n_shared - len(values)
+    whitened = torch.nn.functional.pad(vectors, (0, spare)) + 1e-4 * torch.randn(
+        len(joint), n_shared
+    )
+    mean_correlation = torch.nn.functional.pad(values - 1, (0, spare)) / max(len(views) - 1, 1)
+    logits = mean_correlation.logit(eps=0.02).repeat(len(views), 1)
+    others = 1 - torch.eye(len(views))[..., None]
+
+    def current() -> tuple[list[Tensor], Tensor]:
+        found = [whitened[block] / w[:, None] for block, w in zip(blocks, widths, strict=True)]
+        unit = [d / (v.variances @ d**2).sqrt() for d, v in zip(found, views, strict=True)]
+        return unit, MAX_CORRELATION * logits.sigmoid()
+
+    def error() -> Tensor:
+        directions, rho = current()
+        # weights[m, l] carries μ_l into the prediction of z_m.
+        votes = others * rho.sqrt() / (1 - rho)
+        weights = votes * (rho.sqrt() / (1 + (votes * rho.sqrt()).sum(1)))[:, None]
+        encoders = [d * w[:, None] for d, w in zip(directions, widths, strict=True)]
+        with_axes = torch.stack([joint[:, b] @ e for b, e in zip(blocks, encoders, strict=True)])
+        between = torch.stack(
+            [e.T @ with_axes[:, b] for b, e in zip(blocks, encoders, strict=True)]
+        )
+        total = torch.zeros(())
+        for view, block, width, direction, w in zip(
+            views, blocks, widths, directions, weights, strict=True
+        ):
+            decoder = _regression(view, direction)
+            variance = (between * w[:, None, :, None] * w[None, :, None, :]).sum((0, 1))
+            covariance = (with_axes[:, block] * w[:, None]).sum(0) * width[:, None]
+            target = 2 * covariance + SELF_WEIGHT * direction * view.variances[:, None]
+            total = total + (decoder * (variance @ decoder - target.T)).sum() / len(view.axes)
+        return total
+
+    groups = [{"params": [whitened], "lr": 0.25 / len(joint) ** 0.5}, {"params": [logits]}]
+    whitened.requires_grad_(), logits.requires_grad_()
+    optimiser = torch.optim.Adam(groups, lr=0.15)
+    with torch.enable_grad():
+        for _ in range(REFINING_STEPS):
+            optimiser.zero_grad()
+            error().backward()
+            optimiser.step()
+    with torch.no_grad():
+        return current()
+
+
+def _regression(view: Principal, directions: Tensor) -> Tensor:
+    """The regression of a view's principal scores on their projections, (latents, axes)."""
+    covariance = directions.T * view.variances
+    gram = covariance @ directions + COLLINEARITY * torch.eye(directions.shape[1])
+    return torch.linalg.solve(gram, covariance)
+
+
+def _with_private(view: Principal, shared: Tensor, n_private: int) -> LinearView:
+    """Add the leading principal components of what the shared coordinates leave."""
+    n_rows = max(int(view.present.sum()), 1)
+    explained = _regression(view, shared)
+    rest = torch.eye(len(shared)) - shared @ explained
+    variances, axes = (part.flip(-1) for part in torch.linalg.eigh(rest.T * view.variances @ rest))
+    # Components near the noise level are not worth their parameters: probabilistic PCA drops them.
+    noise_level = variances.sum() / len(view.axes) * (1 + (len(view.axes) / n_rows) ** 0.5) ** 2
+    n_kept = min(int((variances > noise_level.clamp(min=0.02)).sum()), n_private, n_rows // 10)
+    spread, axes = variances[:n_kept].sqrt(), axes[:, :n_kept]
+    unused = torch.zeros(len(shared), n_private - n_kept)
+    encoder = torch.cat([shared, rest @ axes / spread, unused], 1)
+    decoder = torch.cat([explained, (axes * spread).T, unused.T]) @ view.axes.T
+    missed = (view.axes.T - encoder @ decoder) ** 2 - view.axes.T**2
+    residual = (view.column_variances + view.variances @ missed).clamp(min=0)
+    # New rows fit worse than these did, the more so the fewer rows there are to each latent.
+    optimism = min((shared.shape[1] + n_kept) / n_rows, 1)
+    noise = residual + optimism * (residual + residual.mean()) / 2 + 0.01
+    return LinearView(view.axes @ encoder, decoder, noise)
