@@ -1,36 +1,15 @@
-"""Data sets with several views, for examples and benchmarks."""
+"""Two noisy views of handwritten digits, which share the digit and nothing else."""
 
 from __future__ import annotations
 
 import os
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 from sklearn.datasets import fetch_openml, load_digits
 
 from vpcca.data import Views
-
-
-class Labelled(NamedTuple):
-    """Views, and the labels that judge a fit but never enter one."""
-
-    views: Views
-    labels: np.ndarray
-
-
-class Splits(NamedTuple):
-    train: Labelled
-    validation: Labelled
-    test: Labelled
-
-
-def data_folder() -> Path:
-    """The folder of local data sets that the environment variable ``VPCCA_DATA`` names."""
-    if not os.environ.get("VPCCA_DATA"):
-        raise FileNotFoundError("Set VPCCA_DATA to the folder that holds the data sets.")
-    return Path(os.environ["VPCCA_DATA"])
+from vpcca.datasets.common import Labelled, Splits, data_folder
 
 
 def noisy_mnist(random_state: int = 0) -> Splits:
