@@ -1,6 +1,17 @@
 """Data sets with several views, for examples and benchmarks."""
 
-from vpcca.datasets.common import Labelled, Splits, data_folder
+from vpcca.datasets.common import Labelled, LabelledTables, Splits, data_folder
 from vpcca.datasets.digits import noisy_digits, noisy_mnist
+from vpcca.datasets.tables import mfeat, nutrimouse, sinusoids
 
-__all__ = ["Labelled", "Splits", "data_folder", "noisy_digits", "noisy_mnist"]
+__all__ = [
+    "Labelled",
+    "LabelledTables",
+    "Splits",
+    "data_folder",
+    "mfeat",
+    "noisy_digits",
+    "noisy_mnist",
+    "nutrimouse",
+    "sinusoids",
+]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from vpcca.data import Views
 
@@ -16,6 +17,13 @@ class Labelled(NamedTuple):
 
     views: Views
     labels: np.ndarray
+
+
+class LabelledTables(NamedTuple):
+    """Views that are tables, and a table of labels with the same rows."""
+
+    views: Views
+    labels: pd.DataFrame
 
 
 class Splits(NamedTuple):
