@@ -1,0 +1,291 @@
+"""From the estimator's settings and data to a fitted guide, by each of the four methods."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributions import Distribution
+
+from vpcca.data import Dataset, Schema
+from vpcca.guides.sparse import SparseGuide
+from vpcca.inference.monitor import Monitor
+from vpcca.inference.sparse import handover, nuts, predictive, search, start, svi
+from vpcca.inference.sparse import map as majorise
+from vpcca.inference.sparse.blocks import Blocks, cut
+from vpcca.inference.sparse.handover import Estimate, ViewEstimate
+from vpcca.inference.sparse.linearised import linearised_cells, with_own_offsets
+from vpcca.inference.sparse.regression import Gaussians
+from vpcca.inference.sparse.variational import Settings, State, noise_rate
+from vpcca.model.likelihoods import Normal
+from vpcca.model.priors import PriorChoice
+from vpcca.model.sparse import OFFSET_SCALE, SparseModel, view_prior
+from vpcca.model.sparse_priors import ARD, GammaPrecision
+
+MAX_ITER = {"variational": 1000, "map": 2000, "svi": 4000, "nuts": 250}
+TOLERANCE = {"variational": 3e-3, "map": 1e-4, "svi": 3e-4, "nuts": 0.0}
+START_ROWS = 4096  # enough to measure an intercept
+NUTS_START_STEPS = 320
+
+
+def obstacle(schema: Schema, priors: Mapping[str, PriorChoice]) -> str | None:
+    """Why there is no closed form, or None if there is."""
+    for view, layout in schema.layouts.items():
+        if type(layout.likelihood) is not Normal:
+            return f"the likelihood of view {view!r}, {layout.likelihood!r}"
+    if "factors" in priors:
+        return "a prior on 'factors'"
+    for kind, conjugate in ("loadings", ARD), ("noise", GammaPrecision):
+        first, *others = (view_prior(priors, kind, view) for view in schema.views)
+        if type(first) is not conjugate or any(other != first for other in others):
+            return f"a prior on {kind!r} other than one vpcca.priors.{conjugate.__name__} for all"
+    return None
+
+
+@dataclass
+class Problem:
+    """One fit. ``settings`` are the estimator's, and ``earlier`` is the guide to start from."""
+
+    data: Dataset
+    settings: Mapping[str, Any]
+    method: str
+    noise_by_view: bool
+    device: torch.device
+    monitor: Monitor
+    earlier: SparseGuide | None = None
+
+    def solve(self) -> tuple[SparseGuide, bool]:
+        """The guide, with its model, and whether the solver converged."""
+        if lacking := [
+            view for view in self.data.schema.views if not self.data.present(view).any()
+        ]:
+            raise ValueError(f"A fit needs every view, but no row has {lacking[0]!r}.")
+        methods = {"variational": self._variational, "map": self._map}
+        return methods.get(self.method, self._by_gradients)()
+
+    def untrained(self) -> SparseGuide:
+        """A guide at the closed-form fit's loadings, with none of its certainty."""
+        estimate = self._first_estimate()
+        views = [v._replace(variance=np.maximum(v.variance, 0.1**2)) for v in estimate.views]
+        return self._guide(estimate._replace(views=views))
+
+    def _variational(self) -> tuple[SparseGuide, bool]:
+        blocks = self._blocks()
+        state, converged = self._closed_form(blocks, self.monitor, self._limit, self._tolerance)
+        estimate = handover.from_state(state)
+        turn = handover.canonical_turn(estimate)
+        guide = self._guide(estimate.turned(turn))
+        factors = np.vstack([q.mean[:, : state.n_factors] for q in state.rows]) @ turn
+        self._calibrate(guide, torch.from_numpy(factors))
+        return guide, converged
+
+    def _map(self) -> tuple[SparseGuide, bool]:
+        blocks = self._blocks()
+        state, settings = self._quiet_closed_form(blocks), self._conjugate
+        rates = np.array([noise_rate(noise, settings) for noise in state.noise])
+        penalties = majorise.Penalties(settings.noise_shape, rates, self.settings["alpha"])
+        point = majorise.Point(
+            rows=np.vstack([q.mean for q in state.rows]),
+            loadings=[q.mean.astype(float) for q in state.loadings],
+            variances=np.array([1 / noise.mean.item() for noise in state.noise]),
+            allowed=state.allowed,
+        )
+        sweeps, converged = majorise.solve(blocks, point, penalties, self._tolerance), False
+        with self.monitor.stage("sweeps", self._limit) as note:
+            for number, (point, value) in enumerate(() if self.monitor.interrupted else sweeps):  # noqa: B007
+                note({"objective": value / len(self.data)})
+                if number + 1 == self._limit:
+                    break
+            else:
+                converged = True
+        views = [
+            ViewEstimate(c.astype(np.float32), np.zeros(c.shape), np.sqrt([sigma]), np.zeros(1))
+            for c, sigma in zip(point.loadings, point.variances, strict=True)
+        ]
+        estimate = Estimate(views, point.allowed)
+        return self._guide(estimate.turned(handover.canonical_turn(estimate))), converged
+
+    def _by_gradients(self) -> tuple[SparseGuide, bool]:
+        guide = self._resumed() or self._guide(self._first_estimate())
+        if self.monitor.interrupted:
+            return guide, False
+        if self.method == "svi":
+            converged, factors = self._svi(guide, self._limit, self._tolerance, self.monitor)
+            self._calibrate(guide, factors)
+            return guide, converged
+        if obstacle(self.data.schema, self._priors):
+            quiet = Monitor(self.monitor.progress)
+            self._svi(guide, NUTS_START_STEPS, TOLERANCE["svi"], quiet)
+            if quiet.interrupted:
+                self.monitor.interrupted = True
+                return guide, False
+        batch = self.data.batch().to(self.device)
+        return guide, nuts.sample(
+            guide, batch, self.settings["n_chains"], self._limit, self.monitor
+        )
+
+    def _svi(
+        self, guide: SparseGuide, max_steps: int, tolerance: float, monitor: Monitor
+    ) -> tuple[bool, torch.Tensor]:
+        rate, particles = self.settings["learning_rate"], self.settings["num_particles"]
+        schedule = svi.Schedule(max_steps, rate, particles, tolerance)
+        return svi.train(guide, self.data.batch, len(self.data), schedule, monitor)
+
+    def _closed_form(
+        self, blocks: Blocks, monitor: Monitor, max_sweeps: int, tolerance: float
+    ) -> tuple[State, bool]:
+        limits = search.Limits(self.settings["n_factors"], self.settings["n_private"], tolerance)
+        rng = np.random.default_rng(int(torch.randint(2**31, ())))
+        sweeps = search.solve(blocks, self._conjugate, limits, rng, self._earlier_state(blocks))
+        state, converged = next(sweeps), False
+        with monitor.stage("sweeps", max_sweeps) as note:
+            for _ in range(max_sweeps):
+                note({"elbo": state.bound / len(self.data), "n_factors": state.n_factors})
+                if (after := next(sweeps, None)) is None:
+                    converged = True
+                    break
+                state = after
+        return state, converged
+
+    def _quiet_closed_form(self, blocks: Blocks) -> State:
+        """The closed-form fit as another solver's start, with no part in the history."""
+        quiet = Monitor(self.monitor.progress)
+        state, _ = self._closed_form(
+            blocks, quiet, MAX_ITER["variational"], TOLERANCE["variational"]
+        )
+        self.monitor.interrupted = quiet.interrupted
+        return state
+
+    def _earlier_state(self, blocks: Blocks) -> State | None:
+        if self.earlier is None:
+            return None
+        views, allowed = self._earlier_estimate(self.earlier)
+        axes = np.eye(views[0].mean.shape[1], dtype=blocks.dtype)
+        loadings = [Gaussians(view.mean, axes, view.variance) for view in views]
+        noise = [view.noise.astype(float) ** 2 for view in views]
+        return start.from_loadings(blocks, loadings, noise, allowed, self._conjugate)
+
+    def _earlier_estimate(self, earlier: SparseGuide) -> Estimate:
+        """The earlier fit, with only its strongest factors if ``n_factors`` is now lower."""
+        estimate = handover.from_guide(earlier)
+        estimate = estimate.turned(handover.canonical_turn(estimate))
+        free = estimate.allowed.all(0)
+        keep = ~free | (free.cumsum() <= (self.settings["n_factors"] or np.inf))
+        views, allowed = estimate.turned(np.eye(len(keep))[:, keep])
+        if self.noise_by_view:
+            views = [
+                v._replace(
+                    noise=np.hypot.reduce(v.noise, keepdims=True) / len(v.noise) ** 0.5,
+                    noise_spread=v.noise_spread[:1],
+                )
+                for v in views
+            ]
+        return Estimate(views, allowed)
+
+    def _resumed(self) -> SparseGuide | None:
+        """A copy of the earlier guide, if it is a posterior for this very model."""
+        if self.earlier is None or self._was_a_point(self.earlier):
+            return None
+        estimate = self._earlier_estimate(self.earlier)
+        if estimate.allowed.shape != self.earlier.model.allowed.shape:
+            return None
+        guide = self._new_guide(self.earlier.model.allowed.cpu().numpy())
+        pairs = zip(guide.model.priors, self.earlier.model.priors, strict=True)
+        if not all(_is_same(new, old) for new, old in pairs):
+            return None
+        guide.model.load_state_dict(self.earlier.model.state_dict())
+        guide.sites, guide.hyper = copy.deepcopy((self.earlier.sites, self.earlier.hyper))
+        return guide.to(self.device)
+
+    def _first_estimate(self) -> Estimate:
+        """Where gradients start: the earlier fit or the closed form, turned to suit the prior."""
+        layouts = self.data.schema.layouts
+        if self.earlier is not None and not self._was_a_point(self.earlier):
+            estimate = self._earlier_estimate(self.earlier)
+        else:
+            estimate = handover.from_state(self._quiet_closed_form(self._blocks()))
+            estimate = estimate.turned(handover.canonical_turn(estimate))
+            some = self.data.batch(torch.randperm(len(self.data))[:START_ROWS])
+            estimate = with_own_offsets(estimate, layouts, some, len(self.data))
+        choices = [view_prior(self._priors, "loadings", view) for view in layouts]
+        if any(type(choice) is not ARD for choice in choices):
+            estimate = handover.sparsest(estimate)
+        # A prior with a value for each factor fixes their number.
+        shaped = [p for p in [*choices, self._priors.get("factors")] if isinstance(p, Distribution)]
+        wanted = max(
+            (max((p.batch_shape + p.event_shape)[-1:], default=0) for p in shaped), default=0
+        )
+        return handover.resized(estimate, wanted) if wanted > 1 else estimate
+
+    def _blocks(self) -> Blocks:
+        data, layouts = self.data, list(self.data.schema.layouts.items())
+
+        def read(view: int, rows: np.ndarray) -> np.ndarray:
+            name, layout = layouts[view]
+            chosen = slice(None) if len(rows) == len(data) else rows
+            cells = data.matrix(name, chosen, np.float32)
+            return linearised_cells(layout.likelihood, cells)
+
+        present = np.column_stack([data.present(name) for name, _ in layouts])
+        return cut(read, present, data._design.numpy())
+
+    def _guide(self, estimate: Estimate) -> SparseGuide:
+        guide = self._new_guide(estimate.allowed)
+        handover.into_guide(guide, estimate)
+        return guide
+
+    def _new_guide(self, allowed: np.ndarray) -> SparseGuide:
+        model = SparseModel(
+            self.data.schema, torch.tensor(allowed), self._priors, self.noise_by_view
+        )
+        guide = SparseGuide(model)
+        if self.device.type != "cpu":
+            model.to(self.device)
+            guide.to(self.device)
+        return guide
+
+    def _calibrate(self, guide: SparseGuide, factors: torch.Tensor) -> None:
+        present = np.column_stack([self.data.present(view) for view in self.data.schema.views])
+        at_limit = int(guide.model.allowed.all(0).sum()) == self.settings["n_factors"]
+        predictive.calibrate(guide, factors, torch.from_numpy(present), at_limit)
+
+    @staticmethod
+    def _was_a_point(guide: SparseGuide) -> bool:
+        return bool(next(iter(guide.sites)).log_scale.max().exp() < 10 * handover.POINT)
+
+    @property
+    def _conjugate(self) -> Settings:
+        """The closed form's priors: the user's where they are conjugate, else the defaults."""
+        view = next(iter(self.data.schema.views))
+        loadings, noise = (view_prior(self._priors, kind, view) for kind in ("loadings", "noise"))
+        ard = loadings if isinstance(loadings, ARD) else ARD()
+        gamma = noise if isinstance(noise, GammaPrecision) else GammaPrecision()
+        return Settings(
+            ard.shape, ard.rate, gamma.shape, gamma.rate, OFFSET_SCALE**2, self.noise_by_view
+        )
+
+    @property
+    def _priors(self) -> Mapping[str, PriorChoice]:
+        return self.settings["priors"] or {}
+
+    @property
+    def _limit(self) -> int:
+        return self.settings["max_iter"] or MAX_ITER[self.method]
+
+    @property
+    def _tolerance(self) -> float:
+        return TOLERANCE[self.method] if self.settings["tol"] is None else self.settings["tol"]
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """Whether two sites have the same prior. Distributions have no equality of their own."""
+    if new.shape != old.shape or type(new.choice) is not type(old.choice):
+        return False
+    if not new.is_fixed:
+        return new.choice == old.choice
+    values = old().sample((4,))
+    return torch.equal(new().log_prob(values), old().log_prob(values))

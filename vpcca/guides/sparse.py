@@ -1,0 +1,153 @@
+"""The sparse model's guide, which holds the result of every solver."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+from torch.distributions import Distribution, biject_to, constraints
+
+from vpcca.guides.hyper import HyperGuide
+from vpcca.guides.sparse_rows import FactorPrior, Rows, Summary, row_posterior
+from vpcca.model.batch import Batch
+from vpcca.model.priors import SitePrior, innermost_support
+from vpcca.model.program import ModulesByName, Program
+from vpcca.model.sparse import Parameters, SparseModel
+
+START_SCALE = 0.1
+NODES, NODE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(9))
+
+
+def check_support(site: str, prior: Distribution) -> constraints.Constraint:
+    """The support of one coordinate of a prior, if a transformed Normal can cover it."""
+    support = innermost_support(prior)
+    if support.is_discrete or support.event_dim:
+        raise ValueError(
+            f"The prior of {site!r} must be continuous, with each coordinate free to move in its "
+            f"own interval. Its support is {support}."
+        )
+    if site.startswith("noise") and support.check(torch.tensor(-1e-6)).any():
+        raise ValueError(
+            f"The prior of {site!r} allows negative values, but noise is a standard deviation. "
+            "Use one such as dist.HalfNormal, dist.LogNormal or vpcca.priors.GammaPrecision."
+        )
+    return support
+
+
+class MeanField(nn.Module):
+    """An independent Normal for each coordinate of a site, mapped onto its prior's support."""
+
+    def __init__(self, shape: torch.Size, support: constraints.Constraint) -> None:
+        super().__init__()
+        self.support = support
+        self.loc = nn.Parameter(torch.zeros(shape))
+        self.log_scale = nn.Parameter(torch.full(shape, math.log(START_SCALE)))
+
+    def forward(self) -> Distribution:
+        normal = dist.Normal(self.loc, self.log_scale.exp()).to_event(self.loc.dim())
+        if self.support is constraints.real:
+            return normal
+        return dist.TransformedDistribution(normal, [biject_to(self.support)])
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and variance, by Gauss–Hermite quadrature where the support is bounded."""
+        scale = self.log_scale.exp()
+        if self.support is constraints.real:
+            return self.loc, scale**2
+        nodes, weights = NODES.to(scale), (NODE_WEIGHTS / NODE_WEIGHTS.sum()).to(scale)
+        values = biject_to(self.support)(self.loc[..., None] + scale[..., None] * nodes)
+        mean = values @ weights
+        return mean, (values - mean[..., None]) ** 2 @ weights
+
+    @torch.no_grad()
+    def move_to(self, mean: Tensor, deviation: Tensor) -> None:
+        """Take about this mean and standard deviation, as far as the support allows."""
+        if self.support is not constraints.real:
+            low = torch.as_tensor(getattr(self.support, "lower_bound", -math.inf)).to(mean)
+            high = torch.as_tensor(getattr(self.support, "upper_bound", math.inf)).to(mean)
+            margin = deviation.minimum((high - low) / 4)
+            inside, constrain = mean.clamp(low + margin, high - margin), biject_to(self.support)
+            mean = constrain.inv(inside)
+            deviation = margin / constrain.log_abs_det_jacobian(mean, inside).exp()
+        self.loc.copy_(mean)
+        self.log_scale.copy_(deviation.log())
+
+
+class SparseGuide(Program):
+    """Mean-field on what the rows share, and `row_posterior` on each row's factors.
+
+    It has no weights for any row, so it serves minibatches and new rows alike. After NUTS it also
+    holds ``draws``, by site and shaped (chain, draw, ...), and the mean field has their moments.
+    The three buffers are what `vpcca.inference.sparse.predictive` measured for its forecasts.
+    """
+
+    model: SparseModel
+    factor_covariance: Tensor
+    temper: Tensor
+    noise_pooling: Tensor
+
+    def __init__(self, model: SparseModel) -> None:
+        super().__init__(model.reader)
+        vars(self)["model"] = model  # not a submodule: its weights are the model's alone
+        self.hyper = ModulesByName({s: HyperGuide(prior) for s, prior in model.priors.items()})
+        supports = {s: check_support(s, self._typical(p)) for s, p in model.priors.items()}
+        del supports["factors"]
+        self.sites = ModulesByName(
+            {site: MeanField(model.priors[site].shape, on) for site, on in supports.items()}
+        )
+        self.draws: dict[str, Tensor] = {}
+        self.register_buffer("factor_covariance", torch.eye(model.n_factors))
+        self.register_buffer("temper", torch.ones(()))
+        self.register_buffer("noise_pooling", torch.zeros(()))
+
+    def run(self, batch: Batch, weight: float = 1.0, rows: Rows | None = None) -> None:
+        self.sample_shared()
+        if rows is None:
+            # q(z) is at its optimum for the rest, so no gradient needs to pass through it.
+            with torch.no_grad():
+                rows = row_posterior(batch, self.summaries(), self.factor_prior())
+        with pyro.plate("rows", len(batch), dim=-1), poutine.scale(scale=weight):
+            pyro.sample("factors", rows.distribution())
+
+    def sample_shared(self) -> None:
+        for hyper in self.hyper:
+            hyper()
+        for site, posterior in self.sites.items():
+            pyro.sample(site, posterior())
+
+    def posteriors(self) -> dict[str, Distribution]:
+        """Of every site but the factors."""
+        own = {site: posterior() for site, posterior in self.sites.items()}
+        return own | {name: q for hyper in self.hyper for name, q in hyper.posteriors().items()}
+
+    def factor_prior(self) -> FactorPrior:
+        return FactorPrior.of(self._typical(self.model.priors["factors"]))
+
+    def summaries(self, dtype: torch.dtype = torch.float32) -> dict[str, Summary]:
+        """Each view's posterior means and variances."""
+        moments = {site: posterior.moments() for site, posterior in self.sites.items()}
+        means, variances = ({s: m[part].to(dtype) for s, m in moments.items()} for part in (0, 1))
+        return {
+            view: Summary(
+                layout.likelihood, *(self.model.assemble(view, m) for m in (means, variances))
+            )
+            for view, layout in self.model.layouts.items()
+        }
+
+    def summaries_at(self, values: Mapping[str, Tensor]) -> dict[str, Summary]:
+        """Each view's parameters at one value of the sites, with no variance."""
+        summaries = {}
+        for view, layout in self.model.layouts.items():
+            point = self.model.assemble(view, values)
+            zeros = Parameters(*map(torch.zeros_like, point))
+            summaries[view] = Summary(layout.likelihood, point, zeros)
+        return summaries
+
+    def _typical(self, prior: SitePrior) -> Distribution:
+        return self.hyper[prior.site].typical(prior)

@@ -1,0 +1,1 @@
+"""The sparse model's solvers, one algorithm a file."""

@@ -1,0 +1,120 @@
+"""Where the closed-form solver starts: from no factor, from an earlier fit, or with more factors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vpcca.inference.sparse.blocks import Blocks
+from vpcca.inference.sparse.regression import Gaussians
+from vpcca.inference.sparse.variational import (
+    Gamma,
+    Settings,
+    State,
+    update_loadings,
+    update_noise,
+    update_rows,
+)
+
+OVERSAMPLING = 5
+POWER_ITERATIONS = 3
+SETTLING_STEPS = 4  # with holes, one step from zero leaves a regression short of its answer
+
+
+def without_factors(data: Blocks, settings: Settings) -> State:
+    """Each feature regressed on the covariates."""
+    views = range(len(data.counts))
+    state = State(
+        rows=[Gaussians.at(known) for known in data.known],
+        loadings=[Gaussians.at(np.zeros((p, data.n_known), data.dtype)) for p in data.widths],
+        noise=[update_noise(data, view, data.squares[view], settings)[0] for view in views],
+        prior=np.full((len(views), data.n_known), settings.offset_variance),
+        allowed=np.empty((len(views), 0), bool),
+    )
+    if data.n_known > 1:
+        for view in [*views] * SETTLING_STEPS:
+            state.loadings[view], errors = update_loadings(data, state, view, keep_axes=False)
+            state.noise[view] = update_noise(data, view, errors, settings)[0]
+    return state
+
+
+def from_loadings(
+    data: Blocks,
+    loadings: list[Gaussians],
+    noise_variances: list[np.ndarray],
+    allowed: np.ndarray,
+    settings: Settings,
+) -> State:
+    """A state with these loadings, (features, D) by view, and the rows that they imply."""
+    noise = []
+    for view, variances in enumerate(noise_variances):
+        noise.append(update_noise(data, view, variances * data.counts[view], settings)[0])
+    prior = np.array([_column_variances(q, settings) for q in loadings])
+    prior[:, : allowed.shape[1]] *= allowed
+    prior[:, allowed.shape[1] :] = settings.offset_variance
+    rows = [Gaussians.at(np.pad(known, [(0, 0), (allowed.shape[1], 0)])) for known in data.known]
+    state = State(rows, loadings, noise, prior, allowed)
+    for _ in range(SETTLING_STEPS):
+        state = state._replace(rows=update_rows(data, state, keep_axes=False))
+    return state
+
+
+def with_new_factors(
+    data: Blocks,
+    state: State,
+    n_new: int,
+    users: np.ndarray,
+    settings: Settings,
+    rng: np.random.Generator,
+) -> State:
+    """Add principal components of the residuals. ``users`` marks the views that may use them."""
+    left = data
+    if any(q.mean.any() for q in state.loadings):
+        left = data.less([q.mean for q in state.rows], [q.mean for q in state.loadings])
+    precision = [noise.mean * uses for noise, uses in zip(state.noise, users, strict=True)]
+    scores = principal_rows(left, precision, n_new, rng)
+    loadings, noise, prior = [], [], []
+    for view, (shape, rate) in enumerate(state.noise):
+        n_seen = float(data.counts[view].mean())
+        new = left.project(scores, view) * float(users[view] / n_seen)
+        explained = np.vecdot(new, new) * n_seen**2 / data.n_rows
+        explained = explained.sum() if settings.noise_by_view else explained
+        loadings.append(Gaussians.at(np.hstack([new, state.loadings[view].mean])))
+        noise.append(Gamma(shape, np.maximum(rate - explained / 2, rate / 20)))
+        prior.append(_column_variances(Gaussians.at(new), settings) * users[view])
+    rows = [Gaussians.at(np.hstack([z, q.mean])) for z, q in zip(scores, state.rows, strict=True)]
+    allowed = np.hstack([np.tile(users[:, None], n_new), state.allowed])
+    return State(rows, loadings, noise, np.hstack([prior, state.prior]), allowed)
+
+
+def principal_rows(
+    data: Blocks, precision: list[np.ndarray], n_factors: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """The leading left singular vectors of the views side by side, by group, with unit variance.
+
+    Each view is weighted so that its noise alone would have the same top singular value. A small
+    view's factors would otherwise be lost in a large view's noise.
+    """
+    weights = []
+    for counts, tau in zip(data.counts, precision, strict=True):
+        edge = np.sqrt(counts.mean()) + np.sqrt(counts.sum() / data.n_rows)
+        weights.append((tau / edge**2).astype(data.dtype)[:, None])
+    basis = rng.standard_normal((data.n_rows, n_factors + OVERSAMPLING), dtype=data.dtype)
+    for _ in range(POWER_ITERATIONS):
+        rows = data.split(basis)
+        features = [weight * data.project(rows, view) for view, weight in enumerate(weights)]
+        basis = _orthonormal(np.vstack([data.combine(features, g) for g in range(len(rows))]))
+    return data.split(basis[:, :n_factors] * data.n_rows**0.5)
+
+
+def _orthonormal(columns: np.ndarray) -> np.ndarray:
+    """The left singular vectors, strongest first, with zeros past the rank."""
+    precise = columns.astype(float)
+    squares, turn = np.linalg.eigh(precise.T @ precise)
+    real = squares > 1e-13 * squares[-1]
+    turn *= real / np.sqrt(np.where(real, squares, 1))
+    return (precise @ turn[:, ::-1]).astype(columns.dtype)
+
+
+def _column_variances(loadings: Gaussians, settings: Settings) -> np.ndarray:
+    squares = loadings.second_moment.diagonal().astype(float)
+    return (squares + 2 * settings.relevance_rate) / len(loadings.mean)

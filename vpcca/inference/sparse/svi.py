@@ -1,0 +1,124 @@
+"""Stochastic variational inference on the sparse model's Pyro program."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from pyro.infer import Trace_ELBO
+from torch import Tensor, nn
+
+from vpcca.guides.sparse import SparseGuide
+from vpcca.guides.sparse_rows import Rows, row_posterior
+from vpcca.inference.monitor import Monitor
+from vpcca.model.batch import Batch
+
+BATCH_CELLS = 2**21
+MIN_BATCH_ROWS = 256
+WINDOW = 16  # the fewest steps over which the ELBO is averaged
+SLOWDOWN, N_SLOWDOWNS = 4.0, 3
+REACH = 3.0  # a mean's step, in its own standard deviations, over the learning rate
+MAX_RECOVERIES = 3
+CRASH = 1.0  # nats a cell below the best window
+
+
+class Schedule(NamedTuple):
+    max_steps: int
+    learning_rate: float
+    num_particles: int
+    tolerance: float  # nats a cell gained from one window to the next
+
+
+def train(
+    guide: SparseGuide,
+    fetch: Callable[[Tensor], Batch],
+    n_rows: int,
+    schedule: Schedule,
+    monitor: Monitor,
+) -> tuple[bool, Tensor]:
+    """Train a guide and its model. Tell whether they converged, and the rows' mean factors.
+
+    The learning rate falls each time the ELBO levels off, and the third time ends the fit. A
+    window whose ELBO is not finite, or far below the best, is undone and taken at a lower rate.
+    """
+    width = sum(layout.n_outputs for layout in guide.model.layouts.values())
+    n_batches = math.ceil(n_rows / max(BATCH_CELLS // width, MIN_BATCH_ROWS))
+    positions = torch.randperm(n_rows).tensor_split(n_batches)
+    window = [*range(n_batches)] * math.ceil(min(WINDOW, schedule.max_steps) / n_batches)
+    n_windows = math.ceil(schedule.max_steps / len(window))
+    pair = nn.ModuleList([guide.model, guide])
+    rate, slowdowns, recoveries, last, best = schedule.learning_rate, 0, 0, -math.inf, -math.inf
+    stepper, saved = _Stepper(guide, n_rows, schedule.num_particles), _state_of(pair)
+    with monitor.stage("windows", n_windows) as note:
+        for number in range(n_windows):
+            elbos = [stepper.step(b, fetch(positions[b]).to(guide.device), rate) for b in window]
+            elbo = sum(elbos) / len(elbos)
+            best = best if number else elbos[0]
+            if not (elbo > best - CRASH * width and math.isfinite(elbo) and _is_finite(pair)):
+                recoveries += 1
+                if recoveries > MAX_RECOVERIES or number + 1 == n_windows:
+                    raise FloatingPointError(
+                        f"The loss is not finite, or has run away, at a learning rate of {rate:g}. "
+                        "Lower learning_rate, or check your priors and likelihoods."
+                    )
+                pair.load_state_dict(saved)
+                rate, stepper = rate / 10, _Stepper(guide, n_rows, schedule.num_particles)
+                continue
+            saved, best = _state_of(pair), max(best, elbo)
+            note({"elbo": elbo})
+            if elbo - last < schedule.tolerance * width:
+                slowdowns, rate = slowdowns + 1, rate / SLOWDOWN
+                if slowdowns == N_SLOWDOWNS:
+                    break
+            last = elbo
+    pair.load_state_dict(saved)  # Ctrl-C may have come in the middle of a step
+    means = [rows.mean for rows in stepper.rows.values()] or [guide.factor_prior().center[None]]
+    return slowdowns == N_SLOWDOWNS and not recoveries, torch.cat(means).detach()
+
+
+class _Stepper:
+    """Adam on `Trace_ELBO`. Each batch's factors start from where they were last time."""
+
+    def __init__(self, guide: SparseGuide, n_rows: int, num_particles: int) -> None:
+        self.guide, self.n_rows = guide, n_rows
+        self.elbo = Trace_ELBO(num_particles, max_plate_nesting=1)
+        weights = [*guide.model.parameters(), *guide.parameters()]
+        self.optimiser = torch.optim.Adam(weights, betas=(0.8, 0.95), fused=True)
+        self.rows: dict[int, Rows] = {}
+
+    def step(self, number: int, batch: Batch, rate: float) -> float:
+        """Take one step, and give the ELBO of a row."""
+        guide = self.guide
+        with torch.no_grad():
+            infer = partial(row_posterior, batch, guide.summaries(), guide.factor_prior())
+            rows = infer(start=self.rows[number], n_steps=1) if number in self.rows else infer()
+        # A covariance for every row would outgrow the data, and its diagonal is start enough.
+        shared_root = rows.root.square().sum(-1).reshape(-1, rows.mean.shape[1]).mean(0).sqrt()
+        self.rows[number] = rows._replace(root=torch.diag(shared_root))
+        programs = guide.model.run, partial(guide.run, rows=rows)
+        loss = self.elbo.differentiable_loss(*programs, batch, self.n_rows / len(batch))
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.param_groups[0]["lr"] = rate
+        self._descend()
+        return -loss.item() / self.n_rows
+
+    @torch.no_grad()
+    def _descend(self) -> None:
+        # Adam moves every weight alike, but means are known to very different precisions.
+        before = [site.loc.clone() for site in self.guide.sites]
+        self.optimiser.step()
+        for site, old in zip(self.guide.sites, before, strict=True):
+            site.loc.copy_(old.lerp_(site.loc, (REACH * site.log_scale.exp()).clamp(max=1)))
+
+
+def _state_of(module: nn.Module) -> dict[str, Tensor]:
+    return copy.deepcopy(module.state_dict())
+
+
+def _is_finite(module: nn.Module) -> bool:
+    return all(weight.isfinite().all() for weight in module.parameters())
