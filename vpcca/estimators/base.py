@@ -170,11 +170,15 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         n_draws: int = 500,
         covariates: Any = None,
         random_state: RandomState = None,
+        noise: bool = True,
     ) -> xr.Dataset:
-        """Posterior predictive draws of every view, with dimensions (chain, draw, row, ...)."""
+        """Posterior predictive draws of every view, with dimensions (chain, draw, row, ...).
+
+        Without ``noise``, each draw is the likelihood's mean: a clean image, or an expected count.
+        """
         data = self._read(views, covariates)
         with self._drawing(random_state):
-            return labelled.cells(self._draw_cells(data, n_draws), self.schema_, data)
+            return labelled.cells(self._draw_cells(data, n_draws, noise), self.schema_, data)
 
     def sample(
         self, n_rows: int = 1, covariates: Any = None, random_state: RandomState = None
@@ -208,7 +212,7 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         with fit._drawing(random_state):
             batch = Batch({}, data.batch().covariates).to(fit._device)
             traces = (poutine.trace(fit.model_).get_trace(batch) for _ in range(n_draws))
-            return labelled.prior(traces, fit._site_axes, fit.schema_, data)
+            return labelled.prior(traces, fit._shown, fit._site_axes, data)
 
     def with_priors(self, **priors: PriorChoice) -> Self:
         """A new estimator with these priors, whose `fit` starts from this one's, if it has one."""
@@ -317,6 +321,10 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         """Take a trained pair as this estimator's own."""
         self.model_, self.guide_ = model.eval(), guide.eval()
 
+    def _shown(self, site: str, draws: Tensor) -> Tensor:
+        """The part of a site's prior draws (chain, draw, ...) that `_site_axes` labels."""
+        return draws
+
     def _latent_width(self) -> int:
         """How many numbers one posterior draw of one row has."""
         return len(self._latent_names())
@@ -397,7 +405,7 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         target = self.schema_.view(view)
         return target.restore(self._by_rows(data, lambda b: self._mean(b, view), MEAN_DRAWS))
 
-    def _draw_cells(self, data: Dataset, n_draws: int) -> dict[str, np.ndarray]:
+    def _draw_cells(self, data: Dataset, n_draws: int, noise: bool = True) -> dict[str, np.ndarray]:
         """Draws of every view on the model's scale, (draws, rows, features)."""
         check_draws_fit(n_draws, len(data), self._n_cells())
         layouts = self.schema_.layouts
@@ -405,7 +413,11 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         parts: dict[str, list[Tensor]] = {view: [] for view in layouts}
         for batch in self._chunks(data, n_draws):
             for view, drawn in forecast(batch, list(layouts)).items():
-                parts[view].append(layouts[view].likelihood.rows(*drawn).sample().cpu())
+                likelihood = layouts[view].likelihood
+                if noise:
+                    parts[view].append(likelihood.rows(*drawn).sample().cpu())
+                else:
+                    parts[view].append(likelihood.predict(*(x[None] for x in drawn)).cpu())
         return {view: torch.cat(parts.pop(view), 1).numpy() for view in layouts}
 
     def _as_output(self, latents: np.ndarray, names: list[str], data: Dataset) -> Any:

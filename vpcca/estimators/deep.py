@@ -26,6 +26,7 @@ from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device, isolated
 from vpcca.model.batch import Batch
 from vpcca.model.priors import PriorChoice
+from vpcca.model.published import NO_LOADING
 
 
 class DeepPCCA(MultiViewEstimator):
@@ -174,7 +175,9 @@ class DeepPCCA(MultiViewEstimator):
             forecasts = {}
             for view in views:
                 if self.published and not torch.as_tensor(batch.present(view)).all():
-                    raise NotImplementedError(_no_loading(f"predict the absent view {view!r}"))
+                    raise NotImplementedError(
+                        NO_LOADING.format(f"predict the absent view {view!r}")
+                    )
                 with poutine.condition(data=guide.loadings(encoding)):
                     z = model.mix(view, latents["phi"], latents[f"eps_{view}"])
                 predictor, noise = model.decoders[view](z, batch.covariates)
@@ -185,7 +188,7 @@ class DeepPCCA(MultiViewEstimator):
 
     def _log_evidence(self, batch: Batch, n_draws: int) -> Tensor:
         if self.published:
-            raise NotImplementedError(_no_loading("give a likelihood"))
+            raise NotImplementedError(NO_LOADING.format("give a likelihood"))
         return log_evidence(self.guide_, batch, n_draws)
 
     def _state(self) -> dict[str, Tensor]:
@@ -197,10 +200,3 @@ class DeepPCCA(MultiViewEstimator):
         guide.with_model().load_state_dict(state)
         guide.with_model().to(choose_device(self.device))
         self._adopt(guide.model, guide)
-
-
-def _no_loading(task: str) -> str:
-    return (
-        f"The published model cannot {task}: its loadings W_m come from each row's own data, so an "
-        "absent view has none and the model defines no distribution. Use DeepPCCA() for this."
-    )

@@ -27,7 +27,7 @@ from vpcca.model.published import PublishedModel
 if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
-PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 5
+PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 3
 PUBLISHED_VARIANCES = {"phi": 500.0, "eps": 2.0}  # the authors' choice for noisy MNIST
 
 

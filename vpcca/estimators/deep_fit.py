@@ -28,6 +28,7 @@ SAMPLE_ROWS, SAMPLE_CELLS = 4000, 2**25
 STEPS, STEP_CELLS = 3000, 2000  # rows wider than STEP_CELLS get fewer steps
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
 WARM_SHARE, WARM_PACE = 1 / 8, 1 / 3  # of the first fit's steps and learning rate
+FEW_ROWS = 100  # below this, the held-out rows are too few to show any gain
 HELD_OUT_WORTH = 8.0  # over the row count: the squared error that holding rows out costs
 
 
@@ -69,7 +70,7 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
     exact = all(layout.likelihood.continuous for layout in model.layouts.values())
     if starts_linear(settings, data.schema) and exact and not monitor.interrupted:
         per_error = settings.agreement * prediction_weight(model) * len(model.views)
-        if held_out is None or outcome.gain < per_error * HELD_OUT_WORTH / len(data):
+        if len(data) < FEW_ROWS or outcome.gain < per_error * HELD_OUT_WORTH / len(data):
             guide = started(settings, data, n_shared)
             return guide, _train_priors_alone(settings, guide, data, monitor)
     return guide, outcome.converged

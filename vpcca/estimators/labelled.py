@@ -37,17 +37,20 @@ def cells(draws: Mapping[str, np.ndarray], schema: Schema, data: Dataset) -> xr.
 
 
 def prior(
-    traces: Iterable[poutine.Trace], axes: Callable[[str], Axes], schema: Schema, data: Dataset
+    traces: Iterable[poutine.Trace],
+    shown: Callable[[str, Tensor], Tensor],
+    axes: Callable[[str], Axes],
+    data: Dataset,
 ) -> xr.Dataset:
     """Every site and view of some runs of a model."""
-    runs = defaultdict(list)
+    schema, runs = data.schema, defaultdict(list)
     for trace in traces:
         for site, node in trace.nodes.items():
             if node["type"] == "sample" and not poutine.util.site_is_subsample(node):
                 runs[site].append(node["value"].cpu())
     views = {view: torch.stack(runs.pop(f"x_{view}")).numpy() for view in schema.views}
     latents = {
-        f"{site}_site" if site in views else site: torch.stack(values)[None]
+        f"{site}_site" if site in views else site: shown(site, torch.stack(values)[None])
         for site, values in runs.items()
     }
     return sites(latents, axes, data).merge(cells(views, schema, data))

@@ -14,7 +14,7 @@ from vpcca.model.deep import DeepModel
 CELL_WEIGHT = 0.1  # of one cell's squared error, against the latent penalty
 THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
-ONE_FACTOR_STEPS = 4
+ONE_FACTOR_STEPS = 12
 
 
 class Moments(NamedTuple):

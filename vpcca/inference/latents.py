@@ -15,7 +15,7 @@ from vpcca.inference.draws import stratified_normal, stratified_uniform
 from vpcca.model.batch import Batch
 from vpcca.model.priors import coordinatewise
 
-WIDENING = 1.5
+WIDENING = 2.0
 WIDE_SHARE, PRIOR_SHARE = 1 / 4, 1 / 16
 
 Latents = dict[str, Tensor]  # site: (draws, rows, coordinates)

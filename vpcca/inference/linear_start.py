@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
@@ -22,7 +23,7 @@ RIDGES = np.logspace(-2.5, 2, 19)
 FILLING_ROUNDS = 6
 REFINING_STEPS = 120
 SELF_WEIGHT = 0.1  # of a view's reconstruction from its own latents, against its prediction
-COLLINEARITY = 0.05  # the ridge of a decoder, whose view may have fewer columns than φ
+COLLINEARITY = 0.01  # the ridge of a decoder, whose view may have fewer columns than φ
 
 
 class Principal(NamedTuple):
@@ -69,18 +70,42 @@ def linear_cca(
         _with_private(view, direction[:, order], n_private)
         for view, direction in zip(views, directions, strict=True)
     ]
-    return maps, rho[:, order]
+    rho = rho[:, order]
+    return [_with_honest_noise(maps[m], views, rho, m) for m in range(len(views))], rho
 
 
 def _ridge(view: Principal, views: Sequence[Principal]) -> float:
-    """The ridge with which this view best predicts the others, by leave-one-out."""
+    """The ridge with which this view best predicts the others."""
     others = [o.scores / len(o.axes) ** 0.5 for o in views if o is not view]
-    n_rows = int(view.present.sum())
-    if not others or n_rows < 3:
+    if not others or view.present.sum() < 3:
         return 1.0
-    targets = torch.cat(others, 1)[view.present].double()
-    search = RidgeCV(RIDGES * n_rows, fit_intercept=False)
-    return float(search.fit(view.scores[view.present].double(), targets).alpha_ / n_rows)
+    return _leave_one_out(view.scores[view.present], torch.cat(others, 1)[view.present])[0]
+
+
+def _leave_one_out(inputs: Tensor, targets: Tensor) -> tuple[float, float]:
+    """The best ridge, for each row, and the squared error of a new row under it."""
+    search = RidgeCV(RIDGES * len(inputs), fit_intercept=False)
+    search.fit(inputs.double().numpy(), targets.double().numpy())
+    return search.alpha_ / len(inputs), -search.best_score_ * targets.shape[1]
+
+
+def _with_honest_noise(
+    linear: LinearView, views: Sequence[Principal], rho: Tensor, m: int
+) -> LinearView:
+    """Raise view m's noise until the model expects the error that new rows really have.
+
+    With few rows to each column, the other views fit this one closely by chance.
+    """
+    view, others = views[m], [other.scores for other in views if other is not views[m]]
+    if not others or not 3 <= view.present.sum() < 3 * sum(other.shape[1] for other in others):
+        return linear
+    _, error = _leave_one_out(torch.cat(others, 1)[view.present], view.scores[view.present])
+    error += view.column_variances.sum() - view.variances.sum()
+    s = 1 / (1 + (rho / (1 - rho))[torch.arange(len(rho)) != m].sum(0))
+    unknown = 1 - F.pad(rho[m] * (1 - s), (0, len(linear.decoder) - len(s)))
+    expected = (unknown @ linear.decoder**2 + linear.noise_variance).sum()
+    excess = (error - expected).clamp(min=0) / len(view.axes)
+    return linear._replace(noise_variance=linear.noise_variance + excess)
 
 
 def _joint_covariance(
@@ -118,10 +143,8 @@ def _refine(
     """
     values, vectors = (part.flip(-1)[..., :n_shared] for part in torch.linalg.eigh(joint))
     spare = n_shared - len(values)
-    whitened = torch.nn.functional.pad(vectors, (0, spare)) + 1e-4 * torch.randn(
-        len(joint), n_shared
-    )
-    mean_correlation = torch.nn.functional.pad(values - 1, (0, spare)) / max(len(views) - 1, 1)
+    whitened = F.pad(vectors, (0, spare)) + 1e-4 * torch.randn(len(joint), n_shared)
+    mean_correlation = F.pad(values - 1, (0, spare)) / max(len(views) - 1, 1)
     logits = mean_correlation.logit(eps=0.02).repeat(len(views), 1)
     others = 1 - torch.eye(len(views))[..., None]
 

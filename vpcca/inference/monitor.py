@@ -43,5 +43,7 @@ class Monitor:
 
 
 def progress_bar(description: str, total: int, show: bool) -> tqdm:
-    """A bar that appears only once the work has taken a second."""
-    return tqdm(desc=description, total=total, disable=not show, delay=1.0, leave=False)
+    """A bar that appears only once the work has taken a second, and is gone afterwards."""
+    return tqdm(
+        desc=description, total=total, disable=not show, delay=1.0, mininterval=0.5, leave=False
+    )

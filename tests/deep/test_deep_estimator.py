@@ -1,0 +1,145 @@
+"""`DeepPCCA` as its users call it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import RidgeCV
+from sklearn.model_selection import GridSearchCV
+from torch import nn
+
+from vpcca import DeepPCCA, Views, datasets, metrics
+
+
+def quick(*sizes, **settings):
+    return DeepPCCA(*sizes, **{"max_epochs": 2, "progress": False, "random_state": 0, **settings})
+
+
+@pytest.mark.parametrize("published", [False, True])
+def test_a_result_from_some_views_never_depends_on_the_others(three_views, published):
+    fit = quick(2, 1, published=published, primary_view="a").fit(three_views)
+    alone = fit.transform({"a": three_views["a"]})
+    np.testing.assert_allclose(fit.transform(three_views), alone, atol=1e-5)
+    blanked = {**three_views, "a": three_views["a"].copy()}
+    blanked["a"][:100] = np.nan
+    from_others = fit.transform({name: three_views[name] for name in "bc"})
+    np.testing.assert_allclose(fit.transform(blanked)[:100], from_others[:100], atol=1e-4)
+    np.testing.assert_allclose(fit.transform(blanked)[100:], alone[100:], atol=1e-4)
+
+
+def test_a_bent_relation_is_predicted_far_better_than_by_ridge():
+    rng = np.random.default_rng(0)
+    t = rng.uniform(-2, 2, size=(1200, 1))
+    a, b = (x @ rng.normal(size=(1, 5)) + 0.1 * rng.normal(size=(1200, 5)) for x in (t, t**2))
+    fit = quick(max_epochs=50, learning_rate=0.01).fit({"a": a[:1000], "b": b[:1000]})
+    assert metrics.smse(b[1000:], fit.predict({"a": a[1000:]}, "b")) < 0.25
+
+
+def test_a_small_wide_table_is_predicted_like_ridge_with_honest_intervals():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(460, 12)) * np.geomspace(2, 0.3, 12)
+    a, b = (z @ rng.normal(size=(12, p)) + 2 * rng.normal(size=(460, p)) for p in (600, 30))
+    a, b = a / a[:60].std(0), b / b[:60].std(0)
+    fit = quick().fit({"a": a[:60], "b": b[:60]})
+    ridge = RidgeCV(np.logspace(-1, 5, 20)).fit(a[:60], b[:60]).predict(a[60:])
+    assert metrics.smse(b[60:], fit.predict({"a": a[60:]}, "b")) < 1.1 * metrics.smse(b[60:], ridge)
+    lower, upper = fit.predict_interval({"a": a[60:]}, "b")
+    assert 0.85 < ((lower < b[60:]) & (b[60:] < upper)).mean() < 0.95
+
+
+def test_images_get_convolutions_and_share_their_digit():
+    train, _, test = datasets.noisy_digits()
+    fit = quick(10, 4, max_epochs=8, batch_size=100, augment=True).fit(train.views)
+    assert any(isinstance(layer, nn.Conv2d) for layer in fit.model_.modules())
+    sides = [(fit.transform(part.views.select(["rotated"])), part.labels) for part in (train, test)]
+    assert metrics.linear_svm_error(*sides) < 0.15
+    assert fit.predict(test.views[:3].select(["rotated"]), "noisy").shape == (3, 8, 8)
+    assert fit.correlations_[0] > 0.7
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 13), (1, 1, 5), (40, 70)])
+def test_any_image_shape_comes_back_as_it_went_in(shape):
+    rng = np.random.default_rng(0)
+    views = {"train": rng.random((12, *shape)), "type": rng.random((12, 3))}
+    views["train"][0].flat[0] = np.nan
+    fit = quick(2, 1, max_epochs=1).fit(views)
+    assert fit.sample(2)["train"].shape == (2, *shape)
+    assert np.isfinite(fit.impute(views)["train"]).all()
+
+
+def test_private_latents_hold_what_is_not_shared(linear_fit, simulate):
+    views, phi = simulate(1000, seed=1)
+    private = linear_fit.transform(views, private="a")
+    assert private.shape == (1000, 1)
+    assert private.std() > 0.8
+    assert np.abs(np.corrcoef(private.T, phi.T)[0, 1:]).max() < 0.15
+    np.testing.assert_allclose(linear_fit.correlations_, [0.88, 0.59], atol=0.06)
+
+
+def test_the_published_model_reconstructs_and_says_what_it_cannot_do(three_views):
+    fit = DeepPCCA.as_published(2, 1, max_epochs=25, learning_rate=0.01, random_state=0)
+    fit.fit(three_views)
+    assert metrics.smse(three_views["a"], fit.predict(three_views, "a")) < 0.6
+    assert fit.sample_posterior(three_views, 200)["phi"].std("draw").mean() == pytest.approx(
+        1, abs=0.02
+    )
+    for call in (
+        lambda: fit.predict({"a": three_views["a"]}, "b"),
+        lambda: fit.sample(3),
+        lambda: fit.score(three_views),
+        lambda: fit.sample_prior(three_views),
+    ):
+        with pytest.raises(NotImplementedError, match="absent view has none"):
+            call()
+
+
+def test_a_fit_goes_on_and_leaves_the_users_networks_alone(three_views):
+    decoder = nn.Linear(3, 6)
+    weight = decoder.weight.clone()
+    fit = quick(2, 1, decoders={"a": decoder}, max_epochs=3, warm_start=True, learning_rate=0.01)
+    first = fit.fit(three_views).history_["held_out_objective"].max()
+    assert fit.fit(three_views).history_["held_out_objective"].iloc[3:].min() > first
+    assert len(fit.history_) == 6
+    assert torch.equal(decoder.weight, weight)
+    with pytest.raises(ValueError, match="cannot go on"):
+        fit.set_params(n_private=4, decoders=None).fit(three_views)
+
+
+def test_scikit_learn_searches_and_labels(three_views):
+    rows = [f"row {i}" for i in range(300)]
+    views = Views({name: pd.DataFrame(x, index=rows) for name, x in three_views.items()})
+    with pytest.raises(NotFittedError):
+        quick().transform(views)
+    search = GridSearchCV(quick(), {"n_shared": [1, 2]}, scoring=metrics.cross_view_score, cv=2)
+    best = search.fit(views).best_estimator_
+    table = best.set_output(transform="pandas").transform(views)
+    assert list(table.columns) == ["phi_0", "phi_1"]
+    assert list(table.index) == rows
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"n_shared": 0}, "n_shared must be a whole number"),
+        ({"learning_rate": -1}, "learning_rate must be a positive number"),
+        ({"primary_view": "z"}, "Unknown view 'z'. Choose from: a, b, c"),
+        (
+            {"decoders": {"a": nn.Linear(32, 2)}, "n_shared": 2},
+            "gives 2 numbers a row, but must give 6",
+        ),
+    ],
+)
+def test_wrong_settings_are_named(three_views, settings, message):
+    with pytest.raises(ValueError, match=message):
+        quick(**settings).fit(three_views)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_fit_predicts_like_its_copy_on_the_cpu(three_views, tmp_path):
+    import vpcca
+
+    fit = quick(2, 1, device="cuda").fit(three_views)
+    fit.save(tmp_path / "fit.vpcca")
+    on_cpu = vpcca.load(tmp_path / "fit.vpcca", device="cpu")
+    np.testing.assert_allclose(on_cpu.transform(three_views), fit.transform(three_views), atol=1e-3)
