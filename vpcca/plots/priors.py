@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import xarray as xr
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from pyro import poutine
 from scipy.ndimage import gaussian_filter1d
 
-from vpcca.data import Dataset
-from vpcca.diagnostics.probes import SEED, is_deep, latent_site, position, some_of, some_rows
+from vpcca.diagnostics.probes import SEED, is_deep, latent_draws, latent_site, position, some_rows
 from vpcca.model.priors import check_names
 from vpcca.plots import style
 
 ROWS, DRAWS, SINGLES, BINS = 500, 100, 8, 400
+NUMBERS = 2**22
+FEATURE_AXES = "_feature", "_output"
 PRIOR_REACH = 3  # how far the axis follows the prior, in widths of the posterior
 
 
@@ -36,19 +37,28 @@ def prior_posterior(
     """
     data = some_rows(fit, views, covariates, ROWS)
     site = site or latent_site(fit)
-    draws = fit.sample_posterior(data, DRAWS, random_state=SEED)
-    check_names([site], list(draws), "site")
-    posterior, prior = draws[site], _prior_draws(fit, data, site)
-    name = style.short(site)
-    if not posterior.size:
-        return style.say(ax, f"Prior and posterior of {name}", "This fit has no active factors.")
-    if coordinate is not None and posterior.ndim > 3:
-        labels = posterior[posterior.dims[-1]].to_numpy().tolist()
-        chosen = position(coordinate, labels, f"coordinate of {site!r} called")
+    if site == latent_site(fit):
+        posterior = latent_draws(fit, data, DRAWS)
+    else:
+        size = fit._latent_width() * (len(data) + (0 if is_deep(fit) else fit._n_cells()))
+        drawn = fit.sample_posterior(data, _affordable(size), random_state=SEED)
+        check_names([site], list(drawn), "site")
+        posterior = np.concatenate(drawn[site].to_numpy())
+    prior, axes, name = _prior_draws(fit, site), dict(fit._site_axes(site)), style.short(site)
+    last = next(reversed(axes), "")
+    if coordinate is not None and posterior.ndim > 1 and not last.endswith(FEATURE_AXES):
+        labels = list(axes.get(last) or range(posterior.shape[-1]))
+        chosen = position(coordinate, labels, "coordinate")
         posterior, prior = posterior[..., chosen], prior[..., chosen]
-        label = labels[chosen]
-        name = label if site == latent_site(fit) else f"{name}[{label}]"
-    values = posterior.to_numpy().reshape(posterior.sizes["chain"] * posterior.sizes["draw"], -1)
+        name = labels[chosen] if site == latent_site(fit) else f"{name}[{labels[chosen]}]"
+    values, title = (
+        posterior.reshape(len(posterior), -1),
+        f"Prior and posterior of {style.short(site, 34)}",
+    )
+    # What the model leaves out, such as a constant column, is 0 or NaN in every draw.
+    values, prior = values[:, np.ptp(values, axis=0) > 0], prior[~np.isnan(prior) & (prior != 0)]
+    if not values.size:
+        return style.say(ax, title, f"{name} has one fixed value in this fit.")
 
     ax = style.panel(ax, width=7.2)
     edges = _edges(prior, values)
@@ -61,37 +71,45 @@ def prior_posterior(
         (line, "posterior"),
     ]
     if values.shape[1] > 1:
-        unit = _unit(posterior)
+        unit = "row" if "row" in axes else "feature" if axes else "value"
         entries[1] = line, f"posterior,\nall {unit}s"
         entries.append((_single_intervals(ax, values), f"90% intervals\nof single {unit}s"))
     ax.set_xlim(edges[0], edges[-1])
     style.legend(ax, entries)
-    return style.describe(ax, f"Prior and posterior of {style.short(site)}", name, "density")
+    return style.describe(ax, title, name, "density")
 
 
-def _prior_draws(fit: Any, data: Dataset, site: str) -> np.ndarray:
-    if is_deep(fit) and site in fit.model_.priors.names:
-        # The site alone, since `sample_prior` would run the decoders too.
-        with fit._drawing(SEED):
-            draws = [fit.model_.priors[site]().sample((ROWS,)) for _ in range(DRAWS)]
-        return torch.stack(draws).cpu().numpy()
-    few = data.subset(some_of(len(data), max(2**16 // fit._n_cells(), 1)))
-    return fit.sample_prior(few, DRAWS, random_state=SEED)[site].to_numpy()
+def _affordable(size: int) -> int:
+    """How many draws to take of so many numbers."""
+    return int(np.clip(NUMBERS // size, 20, 1000))
 
 
-def _unit(posterior: xr.DataArray) -> str:
-    axis = str(posterior.dims[2])
-    return "row" if axis == "row" else "feature" if axis.endswith("feature") else "value"
+def _prior_draws(fit: Any, site: str) -> np.ndarray:
+    """Draws of one site alone, since `sample_prior` would draw every view too."""
+    priors = dict(fit.model_.priors.items())
+    with fit._drawing(SEED):
+        if site in priors:
+            rows = (50,) if "row" in fit._site_axes(site) else ()
+            count = _affordable(priors[site].shape.numel())
+            draws = [priors[site]().sample(rows) for _ in range(count)]
+        else:
+            owner = next(prior for prior in priors.values() if site in prior.hyperpriors)
+            count = _affordable(owner.hyperpriors[site].shape().numel())
+            draws = [poutine.trace(owner).get_trace().nodes[site]["value"] for _ in range(count)]
+        return fit._shown(site, torch.stack(draws)[None])[0].cpu().numpy()
 
 
 def _edges(prior: np.ndarray, posterior: np.ndarray) -> np.ndarray:
     """Bins over the posterior, and over as much of the prior as leaves the posterior visible."""
     low, high = np.quantile(posterior, [0.001, 0.999])
-    width = (high - low) or abs(high) or 1.0
+    width = high - low
     reach = low - PRIOR_REACH * width, high + PRIOR_REACH * width
-    prior_low, prior_high = np.nanquantile(np.clip(prior, *reach), [0.005, 0.995])
-    ends = min(low, prior_low) - width / 10, max(high, prior_high) + width / 10
-    return np.linspace(*ends, BINS + 1)
+    prior_low, prior_high = np.quantile(np.clip(prior, *reach), [0.025, 0.975])
+    low, high = min(low, prior_low), max(high, prior_high)
+    margin = (high - low) / 8
+    # A bounded site has no density past its bounds, so the smoothing must stop there.
+    least, most = min(prior.min(), posterior.min()), max(prior.max(), posterior.max())
+    return np.linspace(max(low - margin, least), min(high + margin, most), BINS + 1)
 
 
 def _density(draws: np.ndarray, edges: np.ndarray) -> np.ndarray:

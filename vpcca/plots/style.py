@@ -14,13 +14,17 @@ from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
 
-# Okabe and Ito's colours, without their faint yellow and with Tol's indigo and wine.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288", "#882255")
-BLUE, ORANGE, RED = COLOURS[0], COLOURS[1], COLOURS[5]
+COLOURS = (
+    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000"),  # Okabe and Ito
+    *("#882255", "#DDCC77", "#332288"),  # Tol's muted set
+)
+BLUE, ORANGE, LIGHT_BLUE = COLOURS[0], COLOURS[1], "#9CCFEE"
 INK, GREY, PALE = "#2B2B2B", "#8C8C8C", "#E4E4E4"
 MARKERS = "os^DvP"
 SMALL = 9
+LEGEND_ROWS = 20
 NAME_LENGTH, LONGEST_NAME = 26, 52
 
 # What the user named is shown letter for letter, and never read as mathtext or TeX.
@@ -39,15 +43,21 @@ def off_screen() -> Iterator[None]:
         _off_screen.reset(token)
 
 
+def colour_and_marker(number: int) -> tuple[str, str]:
+    """Colours repeat after ten, and the marker changes each time they do."""
+    lap, step = divmod(number, len(COLOURS))
+    return COLOURS[step], MARKERS[lap % len(MARKERS)]
+
+
 def panel(ax: Axes | None, width: float = 6.4, height: float = 3.8) -> Axes:
     """``ax`` in this style, or else the axes of a new figure of this size in inches."""
     if ax is None:
         if _off_screen.get():
-            figure = Figure((width, height), layout="constrained")
+            figure = Figure((width, height), layout="compressed")
         else:
             from matplotlib import pyplot
 
-            figure = pyplot.figure(figsize=(width, height), layout="constrained")
+            figure = pyplot.figure(figsize=(width, height), layout="compressed")
         ax = figure.add_subplot()
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[["left", "bottom"]].set_color(GREY)
@@ -78,6 +88,10 @@ def say(ax: Axes | None, title: str, message: str) -> Axes:
     return describe(ax, title)
 
 
+def percent() -> FuncFormatter:
+    return FuncFormatter(lambda share, _: f"{100 * share:g}%")
+
+
 def short(name: Any, length: int = NAME_LENGTH) -> str:
     """A name on one line, with its middle cut out if it is long."""
     text = " ".join(str(name).split())
@@ -105,15 +119,16 @@ def name_ticks(axis: Axis, names: Sequence[str], most: int = 60, **text: Any) ->
     axis.set_ticks(np.arange(len(names))[::step], names[::step], **text, **PLAIN)
 
 
-def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], title: str = "") -> None:
+def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], title: str = "", **place: Any) -> None:
     """A legend to the right of the axes, where it hides nothing."""
     handles, names = zip(*entries, strict=True)
     # The names go in afterwards, as matplotlib can drop one that starts with an underscore.
     box = ax.legend(
         handles,
         [""] * len(names),
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
+        **(place or {"loc": "upper left", "bbox_to_anchor": (1, 1)}),
+        ncols=-(-len(names) // LEGEND_ROWS),
+        columnspacing=0.8,
         frameon=False,
         fontsize=SMALL,
         title=title,

@@ -46,7 +46,9 @@ def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.ticklabel_format(axis="y", useOffset=False)
     style.legend(ax, entries)
-    return style.describe(ax, "Training", "step (an epoch or a sweep)", "nats a row")
+    return style.describe(
+        ax, "Training", "step (an epoch, a sweep or a block of updates)", "nats a row"
+    )
 
 
 def _zoom_past_the_start(ax: Axes, curves: pd.DataFrame) -> None:
