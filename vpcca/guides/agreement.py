@@ -69,8 +69,8 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
     for view in tables:
         m, layout, observed = model.views.index(view), model.layouts[view], batch.views[view]
         predictor, _ = model.decoders[view](model.padded(rho[m].sqrt() * phi[m]), batch.covariates)
-        fit = layout.likelihood.log_prob(predictor, predictor.new_ones(1), observed)
-        total = total - 2 * (fit * observed.present).mean() / layout.n_features
+        misfit = layout.likelihood.deviance(predictor, observed)
+        total = total + (misfit * observed.present).mean() / layout.n_features
     return total * prediction_weight(model)
 
 

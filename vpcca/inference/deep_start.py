@@ -20,7 +20,13 @@ def start_from_data(guide: DeepGuide, sample: Batch, linear: bool) -> None:
     for view, observed in sample.views.items():
         layout, decoder = model.layouts[view], model.decoders[view]
         working = layout.likelihood.linearise(observed)
-        center, effects, spread = _regress(working, sample.covariates, pooled=layout.is_image)
+        center, effects, spread = _regress(working, sample.covariates)
+        if layout.is_image:
+            center = center.mean().repeat(len(center))
+        if layout.is_image or not layout.likelihood.continuous:
+            # Pixels and log counts share a unit, and a rare column's own spread would make its
+            # noise look like signal.
+            spread = (spread**2).mean().sqrt().repeat(len(spread))
         decoder.intercept.copy_(layout.likelihood.intercept(observed))
         decoder.effects.copy_(effects)
         for encoder in guide.encoders_of(view):
@@ -79,7 +85,7 @@ def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) ->
     encoder.network.network.start_at(weight, bias)
 
 
-def _regress(observed: Observed, covariates: Tensor, pooled: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _regress(observed: Observed, covariates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each column's intercept, covariate effects and residual spread, on its observed cells."""
     design = torch.cat([torch.ones(len(covariates), 1), covariates], 1).double()
     seen = observed.masked(torch.ones_like(observed.values)).double()
@@ -90,8 +96,5 @@ def _regress(observed: Observed, covariates: Tensor, pooled: bool) -> tuple[Tens
     weights = torch.linalg.solve(grams + 1e-3 * torch.eye(design.shape[1]), sums)[..., 0].T
     squares = (seen * (observed.values - design @ weights)) ** 2
     variance = squares.sum(0) / seen.sum(0).clamp(min=1)
-    # Rare counts have a tiny spread, and dividing by it would turn their noise into outliers.
-    floor = variance.mean() * (1 if pooled else 0.1) + 1e-12
-    spread = (floor.expand_as(variance) if pooled else variance.maximum(floor)).sqrt()
-    center = weights[0].mean().expand_as(spread) if pooled else weights[0]
-    return center.float().clone(), weights[1:].float().contiguous(), spread.float().clone()
+    spread = (variance + 1e-3 * variance.mean() + 1e-12).sqrt()
+    return weights[0].float(), weights[1:].float().contiguous(), spread.float()

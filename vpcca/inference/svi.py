@@ -17,7 +17,7 @@ from vpcca.model.batch import Batch
 from vpcca.model.program import mode
 
 WARM_UP = 0.1  # the share of the steps in which the learning rate rises
-PATIENCE = 0.3  # the share of the epochs to wait for a better held-out objective
+PATIENCE = 0.2  # the share of the epochs to wait for a better held-out objective
 MAX_RECOVERIES = 3
 WEIGHT_DECAY = 0.05
 FEW_STEPS, FEW_RATE = 30, 0.1

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 import pyro.distributions as dist
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import constraints
 
-NEWTON_STEPS = 4
+MAX_NEWTON_STEPS = 6
 
 
 class SizedCounts(dist.TorchDistribution):
@@ -46,7 +47,10 @@ class SizedCounts(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         mode = self._most_likely_log_size(value)
-        joint = self._total(self._given(mode).log_prob(value)) + self.log_size.log_prob(mode)
+        logits = self.logits + mode
+        cells = value * logits - (value + self.concentration) * F.softplus(logits)
+        cells = cells + _log_coefficient(value, self.concentration)
+        joint = self._total(cells) + self.log_size.log_prob(mode)
         _, curvature = self._derivatives(mode, value)
         return (joint + 0.5 * torch.log(2 * torch.pi / curvature)).squeeze(-1)
 
@@ -71,7 +75,18 @@ class SizedCounts(dist.TorchDistribution):
         total, rate = self._total(counts), self._total(self.concentration * self.logits.exp())
         weight = total / (total + 1 / self.log_size.variance)
         log_size = torch.lerp(self.log_size.loc, ((total + 0.5) / (rate + 0.5)).log(), weight)
-        for _ in range(NEWTON_STEPS):
+        for _ in range(MAX_NEWTON_STEPS):
             slope, curvature = self._derivatives(log_size, counts)
             log_size = log_size + (slope / curvature).clamp(-1, 1)
+            if (slope**2 / curvature).max() < 0.1:  # the step just taken leaves far less
+                break
         return log_size
+
+
+def _log_coefficient(counts: Tensor, concentration: Tensor) -> Tensor:
+    """log C(x + r − 1, x). It is 0 at x = 0, which spares most cells the slow gamma functions."""
+    counts, concentration = torch.broadcast_tensors(counts, concentration)
+    nonzero = counts.nonzero(as_tuple=True)
+    x, r = counts[nonzero], concentration[nonzero]
+    terms = torch.lgamma(x + r) - torch.lgamma(r) - torch.lgamma(x + 1)
+    return terms.new_zeros(counts.shape).index_put(nonzero, terms)

@@ -57,6 +57,10 @@ class Likelihood(ABC):
         """The log-likelihood of each row's observed cells, (..., rows)."""
         return self.rows(predictor, noise, observed.mask).log_prob(self.fill(observed))
 
+    def deviance(self, predictor: Tensor, observed: Observed) -> Tensor:
+        """Each row's misfit at a noise level of 1: for a Normal, its squared error and a constant."""
+        return -2 * self.log_prob(predictor, predictor.new_ones(1), observed)
+
     def fill(self, observed: Observed) -> Tensor:
         """The values to observe: holes hold something inside the support, or 0 * inf gives NaN."""
         if observed.mask is None or self.support.check(torch.zeros(())):
@@ -154,11 +158,17 @@ class NegativeBinomial(Likelihood):
         log_rate, size_loc = predictor[..., :-1], predictor[..., -1:]
         return SizedCounts(log_rate, noise[..., :-1] ** -2, size_loc, noise[..., -1:], mask)
 
+    def deviance(self, predictor: Tensor, observed: Observed) -> Tensor:
+        """At the predicted size, so that a wrong size counts in every cell."""
+        logits, counts = predictor[..., :-1] + predictor[..., -1:], observed.values
+        return 2 * observed.masked((counts + 1) * F.softplus(logits) - counts * logits).sum(-1)
+
     def linearise(self, observed: Observed) -> Observed:
-        counts, mask = observed
-        n_seen = counts.shape[-1] if mask is None else mask.sum(-1, keepdim=True).clamp(min=1)
-        size = (counts.sum(-1, keepdim=True) + 1) / n_seen
-        values = torch.cat([(counts / size).log1p(), size.log() * observed.present[:, None]], -1)
+        """Centred log ratios, and the row's mean log count for its size."""
+        logs, mask = observed.values.log1p(), observed.mask
+        n_seen = logs.shape[-1] if mask is None else mask.sum(-1, keepdim=True).clamp(min=1)
+        log_size = logs.sum(-1, keepdim=True) / n_seen
+        values = torch.cat([observed.masked(logs - log_size), log_size], -1)
         if mask is None:
             return Observed(values)
         return Observed(values, torch.cat([mask, observed.present[:, None]], -1))
