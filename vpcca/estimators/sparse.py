@@ -99,7 +99,7 @@ class SparsePCCA(MultiViewEstimator):
         max_iter: int | None = None,
         tol: float | None = None,
         n_chains: int = 2,
-        learning_rate: float = 0.15,
+        learning_rate: float = 0.05,
         num_particles: int = 1,
         warm_start: bool = False,
         device: str | None = None,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from vpcca.inference.sparse import handover, nuts, predictive, search, start, sv
 from vpcca.inference.sparse import map as majorise
 from vpcca.inference.sparse.blocks import Blocks, cut
 from vpcca.inference.sparse.handover import Estimate, ViewEstimate
-from vpcca.inference.sparse.linearised import linearised_cells, with_own_offsets
+from vpcca.inference.sparse.linearised import linearised_cells, with_own_offsets, worth_keeping
 from vpcca.inference.sparse.regression import Gaussians
 from vpcca.inference.sparse.variational import Settings, State, noise_rate
 from vpcca.model.likelihoods import Normal
@@ -111,29 +112,36 @@ class Problem:
 
     def _by_gradients(self) -> tuple[SparseGuide, bool]:
         guide = self._resumed() or self._guide(self._first_estimate())
-        if self.monitor.interrupted:
-            return guide, False
         if self.method == "svi":
-            converged, factors = self._svi(guide, self._limit, self._tolerance, self.monitor)
+            guide, converged, factors = self._svi(guide, self._limit, self._tolerance, self.monitor)
             self._calibrate(guide, factors)
             return guide, converged
         if obstacle(self.data.schema, self._priors):
-            quiet = Monitor(self.monitor.progress)
-            self._svi(guide, NUTS_START_STEPS, TOLERANCE["svi"], quiet)
-            if quiet.interrupted:
-                self.monitor.interrupted = True
-                return guide, False
-        batch = self.data.batch().to(self.device)
-        return guide, nuts.sample(
-            guide, batch, self.settings["n_chains"], self._limit, self.monitor
-        )
+            with self._quietly() as quiet:
+                guide, _, _ = self._svi(guide, NUTS_START_STEPS, TOLERANCE["svi"], quiet)
+        if self.monitor.interrupted:
+            return guide, False
+        batch, n_chains = self.data.batch().to(self.device), self.settings["n_chains"]
+        return guide, nuts.sample(guide, batch, n_chains, self._limit, self.monitor)
 
     def _svi(
         self, guide: SparseGuide, max_steps: int, tolerance: float, monitor: Monitor
-    ) -> tuple[bool, torch.Tensor]:
+    ) -> tuple[SparseGuide, bool, torch.Tensor]:
+        """Train, and again if the true likelihoods have no use for some of the start's factors."""
         rate, particles = self.settings["learning_rate"], self.settings["num_particles"]
         schedule = svi.Schedule(max_steps, rate, particles, tolerance)
-        return svi.train(guide, self.data.batch, len(self.data), schedule, monitor)
+        linearised = any(type(v.likelihood) is not Normal for v in self.data.schema.views.values())
+        while True:
+            converged, factors = svi.train(
+                guide, self.data.batch, len(self.data), schedule, monitor
+            )
+            if not (converged and linearised) or self._fixed_width:
+                return guide, converged, factors
+            estimate = handover.from_guide(guide)
+            keep = worth_keeping(estimate, factors.cpu().numpy())
+            if keep.all():
+                return guide, converged, factors
+            guide = self._guide(estimate.turned(np.eye(len(keep))[:, keep]))
 
     def _closed_form(
         self, blocks: Blocks, monitor: Monitor, max_sweeps: int, tolerance: float
@@ -152,13 +160,18 @@ class Problem:
         return state, converged
 
     def _quiet_closed_form(self, blocks: Blocks) -> State:
-        """The closed-form fit as another solver's start, with no part in the history."""
+        """The closed-form fit as another solver's start."""
+        with self._quietly() as quiet:
+            limits = MAX_ITER["variational"], TOLERANCE["variational"]
+            return self._closed_form(blocks, quiet, *limits)[0]
+
+    @contextmanager
+    def _quietly(self) -> Iterator[Monitor]:
+        """A monitor that passes on Ctrl-C, but no records."""
         quiet = Monitor(self.monitor.progress)
-        state, _ = self._closed_form(
-            blocks, quiet, MAX_ITER["variational"], TOLERANCE["variational"]
-        )
+        quiet.interrupted = self.monitor.interrupted
+        yield quiet
         self.monitor.interrupted = quiet.interrupted
-        return state
 
     def _earlier_state(self, blocks: Blocks) -> State | None:
         if self.earlier is None:
@@ -214,12 +227,7 @@ class Problem:
         choices = [view_prior(self._priors, "loadings", view) for view in layouts]
         if any(type(choice) is not ARD for choice in choices):
             estimate = handover.sparsest(estimate)
-        # A prior with a value for each factor fixes their number.
-        shaped = [p for p in [*choices, self._priors.get("factors")] if isinstance(p, Distribution)]
-        wanted = max(
-            (max((p.batch_shape + p.event_shape)[-1:], default=0) for p in shaped), default=0
-        )
-        return handover.resized(estimate, wanted) if wanted > 1 else estimate
+        return handover.resized(estimate, self._fixed_width) if self._fixed_width else estimate
 
     def _blocks(self) -> Blocks:
         data, layouts = self.data, list(self.data.schema.layouts.items())
@@ -267,6 +275,16 @@ class Problem:
         return Settings(
             ard.shape, ard.rate, gamma.shape, gamma.rate, OFFSET_SCALE**2, self.noise_by_view
         )
+
+    @property
+    def _fixed_width(self) -> int | None:
+        """The number of factors, if a prior has a value for each."""
+        for site, prior in self._priors.items():
+            if isinstance(prior, Distribution) and not site.startswith("noise"):
+                shape = prior.batch_shape + prior.event_shape
+                if shape and shape[-1] > 1:
+                    return shape[-1]
+        return None
 
     @property
     def _priors(self) -> Mapping[str, PriorChoice]:

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from vpcca.model.sparse_horseshoe import HorseshoeMarginal
+
 
 @dataclass(frozen=True)
 class _PositiveSettings:
@@ -64,19 +66,17 @@ class Horseshoe(_PositiveSettings):
     """Loadings that are mostly near zero, with the large ones left almost unshrunk.
 
     A loading's standard deviation is a HalfCauchy(scale) of its column times a HalfCauchy(1) of
-    its own.
+    its own, which is integrated out.
     """
 
     scale: float = 0.1
 
     def __call__(self, size: torch.Size) -> Distribution:
         column = pyro.sample("column", dist.HalfCauchy(self.scale).expand(size[-1:]).to_event(1))
-        local = pyro.sample("local", dist.HalfCauchy(1.0).expand(size).to_event(2))
-        return dist.Normal(0.0, column * local)
+        return HorseshoeMarginal(column)
 
     def starts(self, squares: Tensor) -> dict[str, Tensor]:
-        column = squares.median(0).values.sqrt()
-        return {"column": column, "local": squares.sqrt() / column}
+        return {"column": squares.median(0).values.sqrt()}
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def posterior_draws(
 
 @torch.no_grad()
 def calibrate(guide: SparseGuide, factors: Tensor, present: Tensor, at_limit: bool) -> None:
-    """Measure how much caution forecasts need, from the training rows' mean factors and views.
+    """Measure how much caution forecasts need, from the rows' standardised factors and views.
 
     A mean-field fit takes its own sharing of factors as certain. On real tables it then trusts a
     view too much about the others, the more so with many factors and few rows that have both, and
@@ -83,12 +83,9 @@ def calibrate(guide: SparseGuide, factors: Tensor, present: Tensor, at_limit: bo
     together = present.float().T @ present.float()
     n_paired = (together.sum() - together.trace()) / max(n_views * (n_views - 1), 1)
     guide.temper.copy_(1 + TEMPER_PER_FACTOR * n_factors / n_paired.clamp(min=n_factors))
-    prior = guide.factor_prior()
-    if prior.is_gaussian:
-        standard = (factors.to(prior.center) - prior.center) / prior.spread
-        covariance = standard.T @ standard / len(factors)
-        covariance.diagonal().clamp_(min=1)
-        guide.factor_covariance.lerp_(covariance, COVARIANCE_TRUST)
+    covariance = (factors.T @ factors / len(factors)).to(guide.factor_covariance)
+    covariance.diagonal().clamp_(min=1)
+    guide.factor_covariance.lerp_(covariance, COVARIANCE_TRUST)
     guide.noise_pooling.fill_(NOISE_POOLING * at_limit)
 
 

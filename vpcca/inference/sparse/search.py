@@ -91,13 +91,13 @@ def _ascend(
         enough = max(tolerance * (after.bound - baseline), least)
         last_gain, gain, state = gain, after.bound - state.bound, after
         hasty = state._replace(prior=state.prior * state.haste)
-        keep = _worth(state) > demand * (EARLY_WORTH if gain > 2 * enough else 1)
+        keep = worth_of(state) > demand * (EARLY_WORTH if gain > 2 * enough else 1)
         if (gain <= least or last_gain / FAST < gain <= enough) and (keep.all() or demand < 0.2):
             return best
         proposal = hasty if keep.all() else _with_factors(hasty, keep)
 
 
-def _worth(state: State) -> np.ndarray:
+def worth_of(state: State) -> np.ndarray:
     """The evidence for each factor's loadings over the cost of its values. The best is infinite.
 
     The evidence is the Savage–Dickey ratio against zero loadings, in each view that favours them.

@@ -21,7 +21,7 @@ BATCH_CELLS = 2**21
 MIN_BATCH_ROWS = 256
 WINDOW = 16  # the fewest steps over which the ELBO is averaged
 SLOWDOWN, N_SLOWDOWNS = 4.0, 3
-REACH = 3.0  # a mean's step, in its own standard deviations, over the learning rate
+REACH = 6.0  # a mean's step, in its own standard deviations, over the learning rate
 MAX_RECOVERIES = 3
 CRASH = 1.0  # nats a cell below the best window
 
@@ -40,7 +40,7 @@ def train(
     schedule: Schedule,
     monitor: Monitor,
 ) -> tuple[bool, Tensor]:
-    """Train a guide and its model. Tell whether they converged, and the rows' mean factors.
+    """Train a guide and its model. Tell whether they converged, and the standardised factors.
 
     The learning rate falls each time the ELBO levels off, and the third time ends the fit. A
     window whose ELBO is not finite, or far below the best, is undone and taken at a lower rate.
@@ -54,7 +54,7 @@ def train(
     rate, slowdowns, recoveries, last, best = schedule.learning_rate, 0, 0, -math.inf, -math.inf
     stepper, saved = _Stepper(guide, n_rows, schedule.num_particles), _state_of(pair)
     with monitor.stage("windows", n_windows) as note:
-        for number in range(n_windows):
+        for number in range(0 if monitor.interrupted else n_windows):
             elbos = [stepper.step(b, fetch(positions[b]).to(guide.device), rate) for b in window]
             elbo = sum(elbos) / len(elbos)
             best = best if number else elbos[0]
@@ -76,8 +76,10 @@ def train(
                     break
             last = elbo
     pair.load_state_dict(saved)  # Ctrl-C may have come in the middle of a step
-    means = [rows.mean for rows in stepper.rows.values()] or [guide.factor_prior().center[None]]
-    return slowdowns == N_SLOWDOWNS and not recoveries, torch.cat(means).detach()
+    prior = guide.factor_prior()
+    means = torch.cat([rows.mean for rows in stepper.rows.values()] or [prior.center[None]])
+    converged = slowdowns == N_SLOWDOWNS and not recoveries
+    return converged, ((means - prior.center) / prior.spread).detach()
 
 
 class _Stepper:
@@ -87,7 +89,7 @@ class _Stepper:
         self.guide, self.n_rows = guide, n_rows
         self.elbo = Trace_ELBO(num_particles, max_plate_nesting=1)
         weights = [*guide.model.parameters(), *guide.parameters()]
-        self.optimiser = torch.optim.Adam(weights, betas=(0.8, 0.95), fused=True)
+        self.optimiser = torch.optim.Adam(weights, betas=(0.8, 0.99), fused=True)
         self.rows: dict[int, Rows] = {}
 
     def step(self, number: int, batch: Batch, rate: float) -> float:
