@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from vpcca.data import Dataset, Views
-from vpcca.diagnostics.probes import ROWS, is_deep, latent_draws, some_of
+from vpcca.diagnostics.probes import enough_rows, is_deep, latent_draws, some_of
 
 DRAWS, DRAWN_ROWS, FEWEST_PAIRS, COLUMNS = 50, 500, 5, 1000
 
@@ -35,7 +35,7 @@ def pair_correlations(fit: Any, views: Any, covariates: Any = None) -> pd.DataFr
     It is NaN where a sparse fit has switched the factor off in either view.
     """
     views = Views(views, covariates)
-    views, alone = views[some_of(len(views), ROWS)], {}
+    views, alone = views[some_of(len(views), enough_rows(fit))], {}
     for name in views:
         data = fit._read(views.select(name), None)
         alone[name] = pd.DataFrame(np.asarray(fit.transform(data)))[data.present(name)]

@@ -75,18 +75,15 @@ def intervals(table: pd.DataFrame, whole_views: bool) -> Check:
         return Check("skipped", "No view here has predictive intervals.")
     share = table["coverage"]
     margin = COVERAGE_SLACK + 2 * table["standard_error"]
-    faults = [
-        f"Too {word} for " + ", ".join(f"{view!r} ({x:.0%})" for view, x in found.items()) + "."
-        for word, found in [
-            ("narrow", share[share < LEVEL - margin]),
-            ("wide", share[share > LEVEL + margin]),
-        ]
-        if len(found)
-    ]
+    narrow, wide = share[share < LEVEL - margin], share[share > LEVEL + margin]
     held = " to ".join(dict.fromkeys(f"{x:.0%}" for x in (share.min(), share.max())))
     cells = "each view, predicted from the others" if whole_views else "cells hidden at random"
-    message = " ".join([f"{LEVEL:.0%} intervals hold {held} of {cells}.", *faults])
-    return Check("warning" if faults else "ok", message)
+    message = f"{LEVEL:.0%} intervals hold {held} of {cells}."
+    for word, found in ("narrow", narrow), ("wide", wide):
+        if len(found):
+            views = ", ".join(f"{view!r} ({x:.0%})" for view, x in found.items())
+            message += f" Too {word} for {views}."
+    return Check("warning" if len(narrow) else "note" if len(wide) else "ok", message)
 
 
 def mixing(r_hat: pd.Series, history: pd.DataFrame) -> Check:

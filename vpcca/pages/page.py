@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 import vpcca
 from vpcca.data import Views
 from vpcca.diagnostics import Diagnosis, diagnose
-from vpcca.diagnostics.probes import ROWS
+from vpcca.diagnostics.probes import enough_rows
 from vpcca.pages.markup import Html, stylesheet, table, tag
 from vpcca.pages.summary import fit_html
 
@@ -37,7 +37,7 @@ def report(
         diagnosis = diagnose(fit, views)
         body = [tag("h1", title), Html(fit_html(fit)), *_checks(diagnosis)]
         body += sections(fit, views, diagnosis, labels)
-        body.append(tag("footer", _footer(len(views))))
+        body.append(tag("footer", _footer(fit, len(views))))
         head = tag(
             "head",
             tag("meta", charset="utf-8"),
@@ -62,6 +62,6 @@ def _checks(diagnosis: Diagnosis) -> list[Html]:
     ]
 
 
-def _footer(n_rows: int) -> str:
-    sampled = " The plots and checks use random samples of them." if n_rows > ROWS else ""
+def _footer(fit: Any, n_rows: int) -> str:
+    sampled = " Most plots and checks use a sample of them." if n_rows > enough_rows(fit) else ""
     return f"Made by vpcca {vpcca.__version__} from {n_rows:,} rows.{sampled}"

@@ -129,7 +129,7 @@ def top_loadings(
         raise ValueError(f"n is at most {MOST_FEATURES}, as no more names fit on a plot.")
     factors = list(fit.get_feature_names_out())
     k = position(factor, factors, "factor")
-    title = f"{factors[k]} in {style.short(fit.schema_.view(view).name, 34)}"
+    title = f"{factors[k]} in {style.short_among(fit.schema_.view(view).name, fit.schema_.views)}"
     if is_deep(fit):
         table = _feature_correlations(fit, some_rows(fit, views, covariates), view, k, level)
     else:

@@ -34,7 +34,7 @@ def reconstructions(
 ) -> Axes:
     """Each image view of ``n`` rows, above its reconstruction. Missing pixels are orange."""
     _check_tiles(n=n)
-    data = some_rows(fit, views, covariates, n)
+    data = _fullest(some_rows(fit, views, covariates), image_views(fit), n)
     names = [view for view in image_views(fit) if data.present(view).any()]
     if not names:
         raise ValueError("None of the views given is shaped (rows, height, width), as images are.")
@@ -60,7 +60,8 @@ def cross_view_draws(
 ) -> Axes:
     """Posterior draws of an image view from the other views alone, without pixel noise."""
     _check_tiles(n=n, n_draws=n_draws)
-    data, target = some_rows(fit, views, covariates, n), _image_view(fit, view)
+    data, target = some_rows(fit, views, covariates), _image_view(fit, view)
+    data = _fullest(data, data.names, n)
     if not set(data.names) - {view}:
         raise ValueError(f"To draw {view!r} from the other views, give at least one of them.")
     with fit._drawing(SEED):
@@ -92,7 +93,7 @@ def swaps(
     data, target = some_rows(fit, views, covariates), _image_view(fit, view)
     if not data.present(view).any():
         raise ValueError(f"The private latents of {view!r} come from that view, so give it too.")
-    data = some_rows(fit, data.subset(data.present(view)), None, n)
+    data = _fullest(data.subset(data.present(view)), data.names, n)
     with fit._drawing(SEED):
         swap = _swap_deep if is_deep(fit) else _swap_sparse
         mixed = _pictures(target, swap(fit, data.batch().to(fit._device), view))
@@ -125,6 +126,13 @@ def _swap_sparse(fit: Any, batch: Batch, view: str) -> Forecast:
     factors[..., columns] = means[:, columns]
     parameters = fit.guide_.summaries()[view].mean
     return Forecast(parameters.predictor(factors, batch.covariates), parameters.noise)
+
+
+def _fullest(data: Dataset, views: Sequence[str], n: int) -> Dataset:
+    """``n`` random rows of those that have the most of these views."""
+    count = sum((data.present(view) for view in views), np.zeros(len(data)))
+    order = np.lexsort([np.random.default_rng(SEED).random(len(data)), -count])
+    return data.subset(np.sort(order[:n]))
 
 
 def _check_tiles(**counts: int) -> None:

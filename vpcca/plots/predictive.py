@@ -34,9 +34,11 @@ def predictive_check(
     A replicate is a posterior predictive draw of the same cells. ``feature`` picks one column, in
     its own units. Without it all are pooled, on the model's scale if their units differ.
     """
-    data = rows_with(some_rows(fit, views, covariates), view)
-    target, title = fit.schema_.view(view), f"Predictive check of {style.short(view, 34)}"
+    data = some_rows(fit, views, covariates)
+    target = fit.schema_.view(view)
+    title = f"Predictive check of {style.short_among(view, fit.schema_.views)}"
     columns, name = _columns(target, feature)
+    data, alone = rows_with(data, view, len(columns)), columns[0] if len(columns) == 1 else None
     cells = data.matrix(view)[:, columns]
     seen = ~np.isnan(cells)
     if not seen.any():
@@ -44,9 +46,9 @@ def predictive_check(
     with fit._drawing(SEED):
         forecast = fit._forecaster(DRAWS, common=False)
         batches = data.batches(fit._chunk_rows(DRAWS))
-        draws = torch.cat([draw_view(fit, forecast, b, view)[..., columns] for b in batches], 1)
+        draws = torch.cat([draw_view(fit, forecast, batch, view, alone) for batch in batches], 1)
     values = np.concatenate([cells[None], draws.numpy()], dtype=np.float32)
-    if len(columns) == 1 or len(target.shape) > 1 or not target.likelihood.continuous:
+    if alone is not None or len(target.shape) > 1 or not target.likelihood.continuous:
         values = values * target.scale[columns] + target.center[columns]
     else:
         name += ", standardised"
@@ -55,7 +57,8 @@ def predictive_check(
     if target.likelihood.discrete:
         _bars(ax, *_class_shares(target, columns, values, seen))
     else:
-        name += _steps(ax, values[:, seen])
+        _steps(ax, values[:, seen])
+        name += "\nThe end bins hold the tails."
     ax.yaxis.set_major_formatter(style.percent())
     return style.describe(ax, title, name, "share of cells")
 
@@ -164,8 +167,8 @@ def _bars(ax: Axes, shares: np.ndarray, names: list[str]) -> None:
     style.legend(ax, [(dots, "observed"), (band[0], "90% of\nreplicates")])
 
 
-def _steps(ax: Axes, values: np.ndarray) -> str:
-    """Draw histograms of (1 + draws, cells), and give a remark for the axis."""
+def _steps(ax: Axes, values: np.ndarray) -> None:
+    """Histograms of the data and its replicates, (1 + draws, cells)."""
     ends = np.r_[np.quantile(values[0], [0.001, 0.999]), np.quantile(values[1:9], [0.001, 0.999])]
     n_bins = int(np.clip(2 * values.shape[1] ** (1 / 3), 5, MOST_BINS))
     edges = np.linspace(ends.min(), ends.max(), n_bins + 1)
@@ -176,4 +179,3 @@ def _steps(ax: Axes, values: np.ndarray) -> str:
     ax.set_ylim(bottom=0)
     ax.locator_params(axis="x", nbins=6)
     style.legend(ax, [(line, "observed"), (band, "90% of\nreplicates")])
-    return " (the end bins hold the tails)"

@@ -20,7 +20,7 @@ from vpcca.plots import style
 
 SCATTER_ROWS, TSNE_ROWS = 5000, 2000
 REGIONS, DRAWS, LEVEL = 25, 500, 0.9
-MOST_CLASSES, MOST_WHOLE_NUMBERS = 40, 20
+MOST_CLASSES, MOST_WHOLE_NUMBERS = 59, 20
 
 
 def latents(
@@ -45,7 +45,7 @@ def latents(
     few = some_of(len(data), REGIONS)
     draws = latent_draws(fit, data.subset(few), DRAWS)[..., chosen]
 
-    ax = style.panel(ax, 6.6, 4.6)
+    ax = style.panel(ax, 5.6 + _room_for_key(labels), 4.6)
     if len(chosen) == 1:
         rank = means[:, 0].argsort().argsort()
         colours, entries = _points(ax, np.c_[means, rank], labels)
@@ -76,7 +76,7 @@ def tsne(
     start = "pca" if means.shape[1] > 1 else "random"
     mapper = TSNE(perplexity=min(30, (len(means) - 1) / 3), init=start, random_state=SEED)
 
-    ax = style.panel(ax, 6.6, 4.6)
+    ax = style.panel(ax, 5.6 + _room_for_key(labels), 4.6)
     _key(ax, _points(ax, mapper.fit_transform(means), labels)[1], labels)
     ax.set(xticks=[], yticks=[])  # its distances have no units
     return style.describe(ax, title, "t-SNE 1", "t-SNE 2")
@@ -158,6 +158,13 @@ def _key(ax: Axes, entries: list[tuple[Artist, str]], labels: pd.Series | None) 
         style.legend(ax, entries, loc="lower left", bbox_to_anchor=(0.98, 1))
     else:
         style.legend(ax, entries, _title(labels))
+
+
+def _room_for_key(labels: pd.Series | None) -> float:
+    if labels is None or _is_measurement(labels):
+        return 0.0 if labels is None else 1.0
+    names = [*style.short_names(_classes(labels)), "no label"]
+    return -(-len(names) // style.LEGEND_ROWS) * (0.5 + style.room_for([*names, _title(labels)]))
 
 
 def _title(labels: pd.Series) -> str:

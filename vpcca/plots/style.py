@@ -108,6 +108,11 @@ def short_names(names: Iterable[Any]) -> list[str]:
     return [f"{short(name)} ({position})" for position, name in enumerate(names)]
 
 
+def short_among(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    return short_names(names)[names.index(name)]
+
+
 def room_for(names: Iterable[str]) -> float:
     """About how many inches the longest of these names takes."""
     return 0.075 * max(map(len, names), default=0)
