@@ -143,3 +143,17 @@ def test_a_gpu_fit_predicts_like_its_copy_on_the_cpu(three_views, tmp_path):
     fit.save(tmp_path / "fit.vpcca")
     on_cpu = vpcca.load(tmp_path / "fit.vpcca", device="cpu")
     np.testing.assert_allclose(on_cpu.transform(three_views), fit.transform(three_views), atol=1e-3)
+
+
+def test_holes_are_filled_from_their_own_view_and_from_the_others():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(700, 3))
+    views = {v: z @ rng.normal(size=(3, 12)) + 0.3 * rng.normal(size=(700, 12)) for v in "ab"}
+    fit = quick().fit({name: x[:400] for name, x in views.items()})
+    truth = views["a"][400:]
+    for rate, others in [(0.3, {}), (0.9, {"b": views["b"][400:]})]:
+        hidden = rng.random(truth.shape) < rate
+        given = {"a": np.where(hidden, np.nan, truth), **others}
+        assert np.sqrt(((fit.impute(given)["a"] - truth)[hidden] ** 2).mean()) < 0.5
+        lower, upper = fit.predict_interval(given, "a")
+        assert 0.85 < ((lower < truth) & (truth < upper))[hidden].mean() < 0.98

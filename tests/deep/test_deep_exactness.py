@@ -83,7 +83,7 @@ def test_the_guides_draws_have_the_stated_moments(three_views, published, primar
     row = {name: x[:1] for name, x in three_views.items()}
     with torch.no_grad():
         for encoder in guide.encoders_of("a") + guide.encoders_of("b"):
-            encoder.network.network.dense.bias[-2:] += torch.tensor([4.0, 2.0])  # a p far from 0
+            encoder.network.network.bias[-2:] += torch.tensor([4.0, 2.0])  # a p far from 0
         mean, scale, p, _ = guide.eval().encode(model.reader(row))
         with pyro.plate("draws", 40_000, dim=-2):
             trace = poutine.trace(guide).get_trace(row)

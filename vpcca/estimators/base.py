@@ -36,7 +36,7 @@ Forecaster = Callable[[Batch, Sequence[str]], dict[str, Forecast]]
 
 CELLS_PER_CHUNK = 2**22  # draws × rows × features held at once
 MEAN_DRAWS = 64
-INTERVAL_DRAWS = 256
+INTERVAL_DRAWS = 512
 SCORE_DRAWS = 256
 
 
@@ -259,6 +259,17 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         if transform is not None:
             self._sklearn_output_config = {"transform": transform}
         return self
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        from vpcca.pages import fit_text
+
+        return f"{super().__repr__(N_CHAR_MAX)}\n{fit_text(self)}".rstrip()
+
+    def _html_repr(self) -> str:
+        """What scikit-learn shows in a notebook."""
+        from vpcca.pages import fit_html
+
+        return fit_html(self)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")

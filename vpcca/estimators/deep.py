@@ -154,7 +154,7 @@ class DeepPCCA(MultiViewEstimator):
         parts = []
         for batch in data.batches(2048):
             encoding = self.guide_.encode(batch.to(self._device))
-            latents = posterior_draws(self.guide_, encoding, n_draws, common=False)
+            latents = posterior_draws(self.guide_, encoding, n_draws, signs=None)
             parts.append({site: value.cpu() for site, value in latents.items()})
         draws = {site: torch.cat([part.pop(site) for part in parts], 1) for site in list(parts[0])}
         for hyper_guide in self.guide_.hyper:
@@ -171,7 +171,8 @@ class DeepPCCA(MultiViewEstimator):
 
         def forecast(batch: Batch, views: Sequence[str]) -> dict[str, Forecast]:
             encoding = guide.encode(batch)
-            latents = posterior_draws(guide, encoding, n_draws, common)
+            signs = torch.ones_like(encoding.mean[:, 0]) if common else None
+            latents = posterior_draws(guide, encoding, n_draws, signs)
             forecasts = {}
             for view in views:
                 if self.published and not torch.as_tensor(batch.present(view)).all():

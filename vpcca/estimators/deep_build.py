@@ -14,9 +14,8 @@ from torch.distributions import Distribution, constraints
 
 from vpcca.data import Schema
 from vpcca.guides.deep import DeepGuide
-from vpcca.guides.encoders import Encoder, ImageEncoder, Jitter, TableEncoder, input_shape
+from vpcca.guides.encoders import MAX_AXES, Encoder, ImageEncoder, input_shape
 from vpcca.guides.published import PublishedGuide
-from vpcca.inference.linear_start import MAX_AXES
 from vpcca.model.batch import Layout
 from vpcca.model.decoders import Decoder, ImageDecoder
 from vpcca.model.deep import DeepModel
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
 PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 3
+INPUT_DROPOUT, NARROW_TABLE = 0.2, 32  # a narrow table has no columns to spare
 PUBLISHED_VARIANCES = {"phi": 500.0, "eps": 2.0}  # the authors' choice for noisy MNIST
 
 
@@ -61,19 +61,19 @@ def assemble(settings: DeepPCCA, schema: Schema, n_shared: int) -> DeepGuide:
     priors = site_priors(settings, schema, n_shared)
     decoders = {view: _decoder(settings, schema, view, n_shared) for view in schema.views}
     encoders = {view: _encoder(settings, schema, view, n_shared) for view in schema.views}
-    weight = settings.agreement
+    training = settings.primary_view, settings.agreement, settings.augment
     if not settings.published:
         # Among three or more tables, much is shared by only some. The linear start finds that,
         # and the latent penalty and the moment estimate, which treat all pairs alike, would undo it.
         all_pairs_alike = len(schema.views) < 3 or not starts_linear(settings, schema)
         tie = all_pairs_alike if settings.tie_correlations is None else settings.tie_correlations
         model = DeepModel(schema, decoders, priors, tie)
-        return DeepGuide(model, encoders, settings.primary_view, weight, all_pairs_alike)
+        return DeepGuide(model, encoders, *training, all_pairs_alike)
     model = PublishedModel(schema, decoders, priors, tie_correlations=True)
     correlation_encoders = {
         view: _encoder(settings, schema, view, n_shared) for view in schema.views
     }
-    return PublishedGuide(model, encoders, correlation_encoders, settings.primary_view, weight)
+    return PublishedGuide(model, encoders, correlation_encoders, *training)
 
 
 def site_priors(settings: DeepPCCA, schema: Schema, n_shared: int) -> dict[str, SitePrior]:
@@ -114,14 +114,14 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     if body is None and _is_picture(layout):
         body = ImageEncoder(layout.shape)
     network: nn.Module
+    project = body is None and layout.n_outputs > 2 * MAX_AXES
     if body is None:
-        network = TableEncoder(layout.n_outputs, MAX_AXES, n_out)
+        n_in = MAX_AXES if project else layout.n_outputs
+        network = Dense(n_in, n_out, INPUT_DROPOUT if n_in > NARROW_TABLE else 0.0)
     else:
         head = nn.Linear(_output_width(body, input_shape(layout)), n_out)
         network = nn.Sequential(body, nn.Flatten(), head)
-    augment = Jitter() if settings.augment and _is_picture(layout) else None
-    sizes = n_shared, n_latents
-    return Encoder(network, layout, schema.n_covariates, sizes, augment, not settings.published)
+    return Encoder(network, layout, schema.n_covariates, n_shared, n_latents, project)
 
 
 def _decoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> Decoder:

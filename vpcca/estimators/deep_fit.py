@@ -14,7 +14,7 @@ from vpcca.estimators.deep_build import assemble, choose_n_shared, starts_linear
 from vpcca.guides.agreement import prediction_weight
 from vpcca.guides.deep import DeepGuide
 from vpcca.inference import svi
-from vpcca.inference.deep_start import start_clusters, start_from_data
+from vpcca.inference.deep_start import measure_doubt, start_clusters, start_from_data
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import choose_device
 from vpcca.model.batch import Batch
@@ -147,7 +147,9 @@ def _train(
         settings.learning_rate * pace,
         settings.num_particles,
     )
-    return svi.train(guide, rows, held_out and held_out.to(guide.device), schedule, monitor)
+    outcome = svi.train(guide, rows, held_out and held_out.to(guide.device), schedule, monitor)
+    measure_doubt(guide, _sample(training).to(guide.device))
+    return outcome
 
 
 def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
@@ -162,7 +164,7 @@ def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
 def _sample(data: Dataset) -> Batch:
     n_cells = sum(layout.n_outputs for layout in data.schema.layouts.values())
     n_rows = min(SAMPLE_ROWS, max(SAMPLE_CELLS // n_cells, 256))
-    return data.batch(np.sort(torch.randperm(len(data))[:n_rows].numpy()))
+    return data.batch(torch.randperm(len(data))[:n_rows].numpy())
 
 
 def _clusters(site: str, prior: object) -> bool:

@@ -12,12 +12,12 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from vpcca.guides import agreement
+from vpcca.guides import agreement, holes
 from vpcca.guides.cca import theorem_1
-from vpcca.guides.encoders import Encoder
+from vpcca.guides.encoders import Encoder, ViewMoments
 from vpcca.guides.hyper import HyperGuide
 from vpcca.guides.shared import Evidence, shared_posterior
-from vpcca.model.batch import Batch, Observed
+from vpcca.model.batch import Batch
 from vpcca.model.deep import DeepModel
 from vpcca.model.program import ModulesByName, Program
 
@@ -46,6 +46,7 @@ class DeepGuide(Program):
         encoders: Mapping[str, Encoder],
         primary_view: str | None,
         agreement_weight: float,
+        augment: bool = False,
         align_latents: bool = True,
     ) -> None:
         super().__init__(model.reader)
@@ -55,7 +56,7 @@ class DeepGuide(Program):
             {site: HyperGuide(prior) for site, prior in model.priors.items()}
         )
         self.primary_view, self.agreement_weight = primary_view, agreement_weight
-        self.align_latents = align_latents
+        self.augment, self.align_latents = augment, align_latents
         self.register_buffer("steps_taken", torch.zeros((), dtype=torch.int64))
 
     def run(self, batch: Batch, weight: float = 1.0) -> None:
@@ -63,7 +64,9 @@ class DeepGuide(Program):
             hyper_guide()
         encoding = self.encode(batch)
         if self.training:
-            penalty = self.agree(batch, encoding, MOMENTUM)
+            # Only the agreement term sees jittered images: the ELBO is that of the real ones.
+            seen = self.encode(batch, jitter=True) if self.augment else encoding
+            penalty = self.agree(batch, seen, MOMENTUM)
             self.last_penalty = penalty.detach()
             # In a guide, a factor adds to the loss.
             pyro.factor("agreement", weight * len(batch) * penalty, has_rsample=True)
@@ -85,8 +88,12 @@ class DeepGuide(Program):
         """Both programs as one module, whose state is the whole fit."""
         return nn.ModuleDict({"model": self.model, "guide": self})
 
-    def encode(self, batch: Batch) -> Encoding:
-        mean, scale, logits, present = self._encode(self.encoders, batch)
+    def encode(self, batch: Batch, jitter: bool = False) -> Encoding:
+        (mean, scale, logits, doubt), present = self._encode(self.encoders, batch, jitter)
+        if any(observed.mask is not None for observed in batch.views.values()):
+            rho = self.model.padded(self.model.correlations.detach()).clamp(min=1e-12)
+            mean, variance = holes.mend(mean, doubt, rho, self.voters(present))
+            scale = (scale**2 + variance).sqrt()
         return Encoding(mean, scale, self._vote(logits, present), present)
 
     def encoders_of(self, view: str) -> list[Encoder]:
@@ -155,27 +162,26 @@ class DeepGuide(Program):
         voters = self.voters(present)
         return MAX_P * ((logits * voters).sum(1) / voters.sum(1).clamp(min=1)).sigmoid() + 1e-8
 
-    def _encode(self, encoders: ModulesByName, batch: Batch) -> tuple[Tensor, ...]:
-        """μ, σ, the logits of p and presence, stacked by view. Only present rows meet a network."""
-        n_rows, d0 = len(batch), self.model.n_shared
-        zeros = batch.covariates.new_zeros(n_rows, d0 + self.model.n_private)
-        blank = zeros, zeros + 1, zeros[:, :d0], zeros[:, :1]
-        by_view = []
-        for view in self.model.views:
-            present = batch.present(view) if view in encoders.names else False
+    def _encode(
+        self, encoders: ModulesByName, batch: Batch, jitter: bool = False
+    ) -> tuple[ViewMoments, Tensor]:
+        """Every view's moments and presence, stacked on axis 1. Only present rows meet a network."""
+        zeros = batch.covariates.new_zeros(len(batch), self.model.n_shared + self.model.n_private)
+        blank = ViewMoments(zeros, zeros + 1, zeros[:, : self.model.n_shared], zeros)
+        by_view, presence = [], []
+        for view, encoder in encoders.items():
+            present = batch.present(view)
+            presence.append(zeros[:, 0] + present)
             if present is True:
-                output = *encoders[view](batch.views[view], batch.covariates), zeros[:, :1] + 1
+                by_view.append(encoder(batch.views[view], batch.covariates, jitter))
             elif present is False or not present.any():
-                output = blank
+                by_view.append(blank)
             else:
-                values, mask = batch.views[view]
-                found = encoders[view](
-                    Observed(values[present], mask[present]), batch.covariates[present]
-                )
-                pairs = zip(blank, (*found, zeros.new_ones(())), strict=True)
-                output = tuple(default.index_put((present,), rows) for default, rows in pairs)
-            by_view.append(output)
-        return tuple(torch.stack(part, 1) for part in zip(*by_view, strict=True))
+                rows = batch[present]
+                found = zip(blank, encoder(rows.views[view], rows.covariates, jitter), strict=True)
+                by_view.append([default.index_put((present,), part) for default, part in found])
+        stacked = ViewMoments(*(torch.stack(part, 1) for part in zip(*by_view, strict=True)))
+        return stacked, torch.stack(presence, 1)[..., None]
 
 
 class Where(dist.TorchDistribution):

@@ -3,111 +3,107 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vpcca.guides import holes
 from vpcca.model.batch import Layout, Observed
-from vpcca.model.networks import Dense, Quick, as_channels
+from vpcca.model.networks import Quick, as_channels
 
 MIN_SCALE = 1e-3
-INPUT_DROPOUT = 0.2
-HIDDEN_ROWS = 0.1  # the share of training rows that lose some cells
-MAX_HIDDEN_CELLS = 0.9
+MAX_AXES = 256
+
+
+class ViewMoments(NamedTuple):
+    mean: Tensor  # μ_m, (rows, latents)
+    scale: Tensor  # σ_m, (rows, latents)
+    logits: Tensor  # of p, (rows, shared)
+    doubt: Tensor  # the share of μ_m's variance that the row's holes have cost, (rows, latents)
 
 
 class Encoder(nn.Module):
     """Standardises a view, takes out the covariates' effect, fills its holes and runs a network.
 
-    The network's output is [μ, raw σ², logit p]. ``doubt`` lets holes widen σ.
+    The network's output is [μ, raw σ², logit p]. With ``project``, its input is the view's
+    `MAX_AXES` leading principal components.
     """
 
     center: Tensor
     spread: Tensor
     effects: Tensor
+    axes: Tensor
+    signal: Tensor
+    axis_scales: Tensor
+    doubts: Tensor
 
     def __init__(
         self,
         network: nn.Module,
         layout: Layout,
         n_covariates: int,
-        sizes: tuple[int, int],
-        augment: nn.Module | None = None,
-        hide_cells: bool = True,
+        n_shared: int,
+        n_latents: int,
+        project: bool = False,
     ) -> None:
         super().__init__()
         self.network = Quick(network)
-        self.layout, self.augment, self.hide_cells = layout, augment, hide_cells
-        self.n_shared, self.n_latents = sizes
-        self.register_buffer("center", torch.zeros(layout.n_outputs))
-        self.register_buffer("spread", torch.ones(layout.n_outputs))
-        self.register_buffer("effects", torch.zeros(n_covariates, layout.n_outputs))
-        self.doubt = nn.Parameter(torch.zeros(self.n_latents))
+        self.layout, self.project = layout, project
+        self.widths = [n_latents, n_latents, n_shared]
+        width, n_axes = layout.n_outputs, min(layout.n_outputs, MAX_AXES)
+        self.register_buffer("center", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(width))
+        self.register_buffer("effects", torch.zeros(n_covariates, width))
+        self.register_buffer("axes", torch.zeros(width, n_axes))
+        self.register_buffer("signal", torch.zeros(n_axes))
+        self.register_buffer("axis_scales", torch.ones(n_axes))
+        self.register_buffer("doubts", torch.zeros(len(holes.SEEN_SHARES), n_latents))
 
-    def forward(self, observed: Observed, covariates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """μ and σ (rows, latents), and the logits of p (rows, shared)."""
-        x, mask = self.standardised(observed, covariates)
-        if self.training and self.hide_cells:
-            mask = _with_random_holes(mask, x)
-        x, lost = self.filled(Observed(x, mask))
-        x = x.unflatten(1, input_shape(self.layout))
-        if self.training and self.augment is not None:
-            x = self.augment(x)
-        mean, raw, logits = self.network(x).split([self.n_latents] * 2 + [self.n_shared], -1)
-        variance = F.softplus(raw + (1 + self.doubt) * lost) + MIN_SCALE**2
-        return mean, variance.sqrt(), logits
+    def forward(self, observed: Observed, covariates: Tensor, jitter: bool = False) -> ViewMoments:
+        return self.moments(self.standardised(observed, covariates), jitter)
 
     def standardised(self, observed: Observed, covariates: Tensor) -> Observed:
         values, mask = self.layout.likelihood.linearise(observed)
         expected = self.center + covariates @ self.effects if len(self.effects) else self.center
         return Observed((values - expected) / self.spread, mask)
 
-    def filled(self, standardised: Observed) -> tuple[Tensor, Tensor | float]:
-        """The values with 0 in their holes, and minus the log of the share that was seen."""
+    def filled(self, standardised: Observed) -> Tensor:
         x, mask = standardised
+        if mask is None or mask.all():
+            return x
+        rows = ~mask.all(-1)
+        return x.index_put((rows,), holes.fill(x[rows], mask[rows], self.axes, self.signal))
+
+    def moments(self, standardised: Observed, jitter: bool = False) -> ViewMoments:
+        x, mask = self.filled(standardised), standardised.mask
+        if self.project:
+            x = x @ self.axes / self.axis_scales
+        else:
+            x = x.unflatten(1, input_shape(self.layout))
+        output = self.network(jittered(x) if jitter and x.dim() > 2 else x)
+        mean, raw, logits = output.split(self.widths, -1)
+        scale = (F.softplus(raw) + MIN_SCALE**2).sqrt()
         if mask is None:
-            return x, 0.0
-        seen = mask.sum(-1, keepdim=True).clamp(min=1) / mask.shape[-1]
-        # Scaling up what is left keeps a table's projections unbiased, as in dropout.
-        return x * mask * (1 if self.layout.is_image else 1 / seen), -seen.log()
+            return ViewMoments(mean, scale, logits, torch.zeros_like(mean))
+        return ViewMoments(mean, scale, logits, holes.doubt_at(mask.float().mean(-1), self.doubts))
+
+    def measure_doubt(self, observed: Observed, covariates: Tensor) -> None:
+        """Hide cells of these rows at random, and note how much of μ that loses."""
+        x, mask = self.standardised(observed, covariates)
+        whole = self.moments(Observed(x, mask)).mean
+        self.doubts[0] = 1
+        for i, share in list(enumerate(holes.SEEN_SHARES))[1:-1]:
+            kept = torch.rand_like(x) < share
+            part = self.moments(Observed(x, kept if mask is None else kept & mask)).mean
+            lost = ((part - whole) ** 2).mean(0) / (whole.var(0, correction=0) + 1e-6)
+            self.doubts[i] = lost.clamp(max=1)
 
 
 def input_shape(layout: Layout) -> tuple[int, ...]:
     """The shape of a row as a network gets it: the view's own, unless its likelihood widens it."""
     return layout.shape if layout.n_outputs == layout.n_features else (layout.n_outputs,)
-
-
-def _with_random_holes(mask: Tensor | None, x: Tensor) -> Tensor:
-    """Hide a random share of the cells of a few rows, so that real holes are nothing new."""
-    mask = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.clone()
-    rows = torch.randperm(len(x), device=x.device)[: int(HIDDEN_ROWS * len(x))]
-    rate = MAX_HIDDEN_CELLS * torch.rand(len(rows), 1, device=x.device) ** 2
-    mask[rows] &= torch.rand(len(rows), x.shape[1], device=x.device) > rate
-    return mask
-
-
-class TableEncoder(nn.Module):
-    """A dense network. A wide table is first cut down to ``n_axes`` fixed directions."""
-
-    basis: Tensor | None
-
-    def __init__(self, n_features: int, n_axes: int, n_out: int) -> None:
-        super().__init__()
-        is_wide = n_features > 2 * n_axes
-        self.register_buffer("basis", torch.zeros(n_features, n_axes) if is_wide else None)
-        self.dense = Dense(
-            n_axes if is_wide else n_features, n_out, INPUT_DROPOUT * (n_features > 32)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.dense(x if self.basis is None else (x @ self.basis).float())
-
-    def start_at(self, weight: Tensor, bias: Tensor) -> None:
-        """Become the map x @ weight + bias, where ``weight`` lies in the span of the basis."""
-        if self.basis is not None:
-            weight = self.basis.T @ weight / (self.basis**2).sum(0).clamp(min=1e-12)[:, None]
-        self.dense.start_at(weight, bias)
 
 
 class ImageEncoder(nn.Module):
@@ -135,15 +131,9 @@ class ImageEncoder(nn.Module):
         return self.dense(self.convolutions(images).permute(0, 2, 3, 1).flatten(1))
 
 
-class Jitter(nn.Module):
-    """Turns, scales, shears and shifts each image a little, at random."""
-
-    def __init__(self, amount: float = 0.15) -> None:
-        super().__init__()
-        self.amount = amount
-
-    def forward(self, x: Tensor) -> Tensor:
-        images = x.reshape(-1, *as_channels(x.shape[1:]))
-        change = self.amount * (2 * torch.rand(len(x), 2, 3, device=x.device) - 1)
-        grid = F.affine_grid(torch.eye(2, 3, device=x.device) + change, [*images.shape], False)
-        return F.grid_sample(images, grid, padding_mode="border", align_corners=False).view_as(x)
+def jittered(x: Tensor, amount: float = 0.15) -> Tensor:
+    """Each image turned, scaled, sheared and shifted a little, at random."""
+    images = x.reshape(-1, *as_channels(x.shape[1:]))
+    change = amount * (2 * torch.rand(len(x), 2, 3, device=x.device) - 1)
+    grid = F.affine_grid(torch.eye(2, 3, device=x.device) + change, [*images.shape], False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False).view_as(x)

@@ -27,13 +27,15 @@ class PublishedGuide(DeepGuide):
         correlation_encoders: Mapping[str, Encoder],
         primary_view: str | None,
         agreement_weight: float,
+        augment: bool,
     ) -> None:
-        super().__init__(model, encoders, primary_view, agreement_weight)
+        super().__init__(model, encoders, primary_view, agreement_weight, augment)
         self.correlation_encoders = ModulesByName(dict(correlation_encoders))
 
-    def encode(self, batch: Batch) -> Encoding:
-        *_, logits, present = self._encode(self.correlation_encoders, batch)
-        return super().encode(batch)._replace(correlation=self._vote(logits, present))
+    def encode(self, batch: Batch, jitter: bool = False) -> Encoding:
+        moments, present = self._encode(self.encoders, batch, jitter)
+        votes, _ = self._encode(self.correlation_encoders, batch)
+        return Encoding(moments.mean, moments.scale, self._vote(votes.logits, present), present)
 
     def encoders_of(self, view: str) -> list[Encoder]:
         return [self.encoders[view], self.correlation_encoders[view]]

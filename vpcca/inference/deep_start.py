@@ -7,10 +7,14 @@ from sklearn import mixture
 from torch import Tensor
 
 from vpcca.guides.deep import DeepGuide
-from vpcca.guides.encoders import Encoder, TableEncoder
+from vpcca.guides.encoders import Encoder
 from vpcca.inference.linear_start import LinearView, Principal, linear_cca, principal
 from vpcca.model.batch import Batch, Observed
 from vpcca.model.mixture import MIN_SCALE
+
+DOUBT_ROWS = 256
+FILLING_ROUNDS = 3
+NOISE_FLOOR = 0.05
 
 
 @torch.no_grad()
@@ -31,16 +35,21 @@ def start_from_data(guide: DeepGuide, sample: Batch, linear: bool) -> None:
         decoder.effects.copy_(effects)
         for encoder in guide.encoders_of(view):
             encoder.center, encoder.effects, encoder.spread = center, effects, spread
-            network = encoder.network.network
-            if isinstance(network, TableEncoder):
-                x, _ = encoder.filled(encoder.standardised(observed, sample.covariates))
-                tables[view] = principal(x, observed.present)
-                _set_basis(network, tables[view])
+            tables[view] = _start_axes(encoder, encoder.standardised(observed, sample.covariates))
     if linear:
         maps, rho = linear_cca(list(tables.values()), model.n_shared, model.n_private)
         model.set_correlations(rho)
         for m, view in enumerate(model.views):
             _start_view(guide, view, maps[m], model.correlations[m])
+    measure_doubt(guide, sample)
+
+
+@torch.no_grad()
+def measure_doubt(guide: DeepGuide, sample: Batch) -> None:
+    """Find how much each encoder, as it now is, loses to missing cells."""
+    for view, observed in sample.views.items():
+        if len(rows := sample[observed.present][:DOUBT_ROWS]):
+            guide.encoders[view].measure_doubt(rows.views[view], rows.covariates)
 
 
 @torch.no_grad()
@@ -62,11 +71,18 @@ def start_clusters(guide: DeepGuide, phi: Tensor) -> None:
     )
 
 
-def _set_basis(network: TableEncoder, view: Principal) -> None:
-    if network.basis is not None:
-        # Only the strong axes are scaled down to unit variance: the weak ones are mostly noise.
-        scaled = view.axes / (view.variances + view.variances.mean()).sqrt()
-        network.basis[:, : scaled.shape[1]] = scaled
+def _start_axes(encoder: Encoder, standardised: Observed) -> Principal:
+    """Give the encoder the view's principal axes. They fill the holes, which improves the axes."""
+    present, mask = standardised.present, standardised.mask
+    for _ in range(1 if mask is None or mask[present].all() else FILLING_ROUNDS):
+        view = principal(encoder.filled(standardised), present)
+        n_axes, variances = len(view.variances), view.variances
+        noise = NOISE_FLOOR + view.column_variances.sum() / max(int(present.sum()), 1)
+        encoder.axes[:, :n_axes] = view.axes
+        encoder.signal[:n_axes] = variances / (variances + noise)
+        # Only the strong axes are scaled to unit variance: the weak ones are mostly noise.
+        encoder.axis_scales[:n_axes] = (variances + variances.mean()).sqrt()
+    return view
 
 
 def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) -> None:
@@ -82,6 +98,8 @@ def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) ->
     p = shared / (1 - rho + shared)
     bias = torch.cat([torch.zeros_like(variance), variance.expm1().log(), p.logit(eps=1e-3)])
     weight = torch.nn.functional.pad(linear.encoder, (0, len(bias) - len(variance)))
+    if encoder.project:
+        weight = (encoder.axes * encoder.axis_scales).T @ weight
     encoder.network.network.start_at(weight, bias)
 
 

@@ -13,31 +13,33 @@ from vpcca.guides.deep import DeepGuide, Encoding
 from vpcca.guides.shared import NormalMixture
 from vpcca.inference.draws import stratified_normal, stratified_uniform
 from vpcca.model.batch import Batch
+from vpcca.model.deep import Ruler
 from vpcca.model.priors import coordinatewise
 
-WIDENING = 2.0
+WIDENING = 1.5
 WIDE_SHARE, PRIOR_SHARE = 1 / 4, 1 / 16
 
 Latents = dict[str, Tensor]  # site: (draws, rows, coordinates)
 
 
 def posterior_draws(
-    guide: DeepGuide, encoding: Encoding, n_draws: int, common: bool, widening: float = 1.0
+    guide: DeepGuide, encoding: Encoding, n_draws: int, signs: Tensor | None, wide: bool = False
 ) -> Latents:
     """φ and every ε_m. An absent view's ε_m keeps its prior.
 
-    With ``common``, all rows share their random numbers.
+    Rows draw independently if ``signs`` is None. Else they share their random numbers, which each
+    row multiplies by its own signs, (rows, latents).
     """
+    n_rows, rulers = len(encoding.mean), guide.model.rulers
     q_phi = guide.shared(encoding)
-    phi = _draw(_widened(q_phi, widening), n_draws, len(encoding.mean), common)
+    phi = _draw(_widened(q_phi, rulers["phi"]) if wide else q_phi, n_draws, n_rows, signs)
     loc, scale = guide.residuals(encoding, q_phi, phi)
     latents = {"phi": phi}
     for m, view in enumerate(guide.model.views):
-        q_eps = dist.Normal(loc[..., m, :], widening * scale[..., m, :]).to_event(1)
-        either = (
-            _draw(d, n_draws, phi.shape[1], common) for d in (q_eps, guide.prior(f"eps_{view}"))
-        )
-        latents[f"eps_{view}"] = torch.where(encoding.present[:, m] > 0, *either)
+        site, present = f"eps_{view}", encoding.present[:, m] > 0
+        q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
+        sources = _widened(q_eps, rulers[site]) if wide else q_eps, guide.prior(site)
+        latents[site] = torch.where(present, *(_draw(d, n_draws, n_rows, signs) for d in sources))
     return latents
 
 
@@ -47,31 +49,32 @@ def log_weights(guide: DeepGuide, batch: Batch, n_draws: int) -> Tensor:
     The bare guide's weights can have infinite variance. So q mixes it with a wider copy and with
     the prior, which bounds every weight by a multiple of the likelihood.
     """
-    model, encoding = guide.model, guide.encode(batch)
+    model, encoding, signs = guide.model, guide.encode(batch), _own_signs(guide, batch)
     n_wide, n_prior = math.ceil(WIDE_SHARE * n_draws), math.ceil(PRIOR_SHARE * n_draws)
     n_plain = max(n_draws - n_wide - n_prior, 1)
     counts = torch.tensor([n_plain, n_wide, n_prior], device=guide.device)
     priors = {site: guide.prior(site) for site in model.priors.names}
     parts = [
-        posterior_draws(guide, encoding, n_plain, common=True),
-        posterior_draws(guide, encoding, n_wide, common=True, widening=WIDENING),
-        {site: _draw(prior, n_prior, len(batch), common=True) for site, prior in priors.items()},
+        posterior_draws(guide, encoding, n_plain, signs),
+        posterior_draws(guide, encoding, n_wide, signs, wide=True),
+        {site: _draw(prior, n_prior, len(batch), signs) for site, prior in priors.items()},
     ]
     latents = {site: torch.cat([part[site] for part in parts]) for site in priors}
 
+    def log_densities(site: str, q: Distribution) -> Tensor:
+        """Under the mixture's three parts, of which the last is the prior."""
+        choices = q, _widened(q, model.rulers[site]), priors[site]
+        return torch.stack([choice.log_prob(latents[site]) for choice in choices])
+
     phi, q_phi = latents["phi"], guide.shared(encoding)
     loc, scale = guide.residuals(encoding, q_phi, phi)
-    # The log densities of the mixture's three parts, of which the last is the prior.
-    log_q = torch.stack(
-        [d.log_prob(phi) for d in (q_phi, _widened(q_phi, WIDENING), priors["phi"])]
-    )
+    log_q = log_densities("phi", q_phi)
     log_likelihood = torch.zeros_like(log_q[0])
     for view, observed in batch.views.items():
-        m, eps = model.views.index(view), latents[f"eps_{view}"]
+        m, site = model.views.index(view), f"eps_{view}"
         q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
-        choices = q_eps, _widened(q_eps, WIDENING), priors[f"eps_{view}"]
-        log_q += torch.stack([d.log_prob(eps) for d in choices]) * observed.present
-        decoded = model.decoders[view](model.mix(view, phi, eps), batch.covariates)
+        log_q += log_densities(site, q_eps) * observed.present
+        decoded = model.decoders[view](model.mix(view, phi, latents[site]), batch.covariates)
         cells = model.layouts[view].likelihood.log_prob(*decoded, observed)
         log_likelihood += cells * observed.present
     log_mixture = (log_q + (counts / counts.sum()).log()[:, None, None]).logsumexp(0)
@@ -86,25 +89,44 @@ def log_evidence(guide: DeepGuide, batch: Batch, n_draws: int) -> Tensor:
     return estimate * torch.stack(seen).any(0)
 
 
-def _widened(posterior: Distribution, factor: float) -> Distribution:
+def _own_signs(guide: DeepGuide, batch: Batch) -> Tensor:
+    """A hash of which of a row's cells are positive, as ±1 for each latent.
+
+    Rows with the very same noise would make the same Monte Carlo error, and it would not average
+    out of the score. Noise that depends on the row alone still gives it one score in any batch.
+    """
+    width = guide.model.n_shared + guide.model.n_private
+    parity = batch.covariates.new_zeros(len(batch), width)
+    for view, layout in guide.model.layouts.items():
+        key = torch.randint(2, (layout.n_features, width), device=guide.device).float()
+        if view in batch.views:
+            parity += (batch.views[view].values > 0).float() @ key
+    return 1 - 2 * (parity % 2)
+
+
+def _widened(posterior: Distribution, ruler: Ruler) -> Distribution:
+    """Wider, but no wider than the prior: widening what the data leaves free only wastes draws."""
+
+    def widen(scale: Tensor) -> Tensor:
+        return (WIDENING * scale).minimum(ruler.spread).maximum(scale)
+
     if isinstance(posterior, NormalMixture):
-        return NormalMixture(posterior.logits, posterior.loc, factor * posterior.scale)
-    return dist.Normal(posterior.mean, factor * posterior.stddev).to_event(1)
+        return NormalMixture(posterior.logits, posterior.loc, widen(posterior.scale))
+    return dist.Normal(posterior.mean, widen(posterior.stddev)).to_event(1)
 
 
-def _draw(source: Distribution, n_draws: int, n_rows: int, common: bool) -> Tensor:
+def _draw(source: Distribution, n_draws: int, n_rows: int, signs: Tensor | None) -> Tensor:
     """(draws, rows, coordinates) from a Normal, a `NormalMixture`, or a prior with no row axis."""
     shape = (n_draws, n_rows, *source.event_shape)
     cells = coordinatewise(source)
-    if isinstance(cells, dist.Normal | NormalMixture):
-        device = cells.loc.device
-        if common:
-            uniform = stratified_uniform(n_draws, 1, device)
-            normal = stratified_normal(n_draws, shape[-1], device).expand(shape)
-        else:
-            normal = torch.randn(shape, device=device)
-            uniform = torch.rand_like(normal[..., :1])
-        if isinstance(cells, NormalMixture):
-            return cells.from_noise(uniform, normal)
-        return cells.loc + cells.scale * normal
-    return source.sample((n_draws, 1 if common else n_rows)).expand(shape)
+    if not isinstance(cells, dist.Normal | NormalMixture):
+        return source.sample((n_draws, n_rows if signs is None else 1)).expand(shape)
+    if signs is None:
+        normal = torch.randn(shape, device=cells.loc.device)
+        uniform = torch.rand_like(normal[..., :1])
+    else:
+        uniform = stratified_uniform(n_draws, 1, signs.device)
+        normal = stratified_normal(n_draws, shape[-1], signs.device) * signs[:, : shape[-1]]
+    if isinstance(cells, NormalMixture):
+        return cells.from_noise(uniform, normal)
+    return cells.loc + cells.scale * normal

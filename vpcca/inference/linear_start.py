@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
+from vpcca.guides.encoders import MAX_AXES
 from vpcca.model.deep import MAX_CORRELATION
 
-MAX_AXES = 256
 RIDGES = np.logspace(-2.5, 2, 19)
 FILLING_ROUNDS = 6
 REFINING_STEPS = 120
@@ -45,15 +45,17 @@ class LinearView(NamedTuple):
 
 
 def principal(x: Tensor, present: Tensor) -> Principal:
-    """From standardised ``x`` (rows, features) with 0 in its holes."""
+    """From standardised ``x`` (rows, features) with its holes filled."""
     rows, n_rows = x[present], max(int(present.sum()), 1)
-    if min(rows.shape) > 4 * MAX_AXES:
+    if min(rows.shape) > 2 * MAX_AXES:
         _, singular, axes = torch.svd_lowrank(rows, MAX_AXES + 32)
     else:
         _, singular, transposed = torch.linalg.svd(rows, full_matrices=False)
         axes = transposed.T
     axes, variances = axes[:, :MAX_AXES], singular[:MAX_AXES] ** 2 / n_rows + 1e-6
-    return Principal(axes, variances, x @ axes, present, (rows**2).sum(0) / n_rows)
+    return Principal(
+        axes, variances, x @ axes * present[:, None], present, (rows**2).sum(0) / n_rows
+    )
 
 
 def linear_cca(
@@ -84,7 +86,7 @@ def _ridge(view: Principal, views: Sequence[Principal]) -> float:
 
 def _leave_one_out(inputs: Tensor, targets: Tensor) -> tuple[float, float]:
     """The best ridge, for each row, and the squared error of a new row under it."""
-    search = RidgeCV(RIDGES * len(inputs), fit_intercept=False)
+    search = RidgeCV(RIDGES * len(inputs))
     search.fit(inputs.double().numpy(), targets.double().numpy())
     return search.alpha_ / len(inputs), -search.best_score_ * targets.shape[1]
 
@@ -210,5 +212,5 @@ def _with_private(view: Principal, shared: Tensor, n_private: int) -> LinearView
     residual = (view.column_variances + view.variances @ missed).clamp(min=0)
     # New rows fit worse than these did, the more so the fewer rows there are to each latent.
     optimism = min((shared.shape[1] + n_kept) / n_rows, 1)
-    noise = residual + optimism * (residual + residual.mean()) / 2 + 0.01
+    noise = residual + optimism * residual.mean() / 2 + 0.01
     return LinearView(view.axes @ encoder, decoder, noise)
