@@ -129,3 +129,10 @@ def test_a_correlated_prior_sets_the_number_of_shared_coordinates(three_views):
     fit = DeepPCCA(priors={"phi": prior}, max_epochs=1, random_state=0).fit(three_views)
     assert fit.transform(three_views).shape == (300, 3)
     assert np.isfinite(fit.score(three_views, n_draws=16))
+
+
+def test_new_priors_with_new_data_learn_the_new_data(three_view_fit, three_views):
+    assert three_view_fit.guide_.is_linear
+    flipped = {**three_views, "b": -three_views["b"]}
+    new = three_view_fit.with_priors(phi=dist.Laplace(0.0, 1.0)).fit(flipped)
+    assert new.score(flipped) == pytest.approx(three_view_fit.score(three_views), abs=0.5)

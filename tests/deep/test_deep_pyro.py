@@ -65,7 +65,7 @@ def test_predictive_draws_an_absent_view_and_changes_nothing(three_views):
 
 
 def test_the_agreement_term_is_scaled_with_the_plate_and_only_trains(three_view_fit, three_views):
-    model, guide = DeepPCCA(2, 1, random_state=0).build(three_views)
+    _, guide = DeepPCCA(2, 1, random_state=0).build(three_views)
 
     def log_probs(**size):
         torch.manual_seed(0)

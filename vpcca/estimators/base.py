@@ -40,7 +40,7 @@ INTERVAL_DRAWS = 512
 SCORE_DRAWS = 256
 
 
-class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):
+class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The methods of `DeepPCCA` and `SparsePCCA`.
 
     ``views`` is a `Views`, or anything that makes one. After the fit, any subset of the views will
@@ -86,7 +86,7 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         earlier = self.history_.to_dict("records") if start is self else []
         fit.history_ = pd.DataFrame([*earlier, *monitor.records]).rename_axis("step")
         fit.converged_ = fit.converged_ and not monitor.interrupted
-        vars(self).update(vars(fit), _start=None)
+        self.__dict__.update(vars(fit), _start=None)
         if monitor.interrupted:
             message = "The fit was interrupted. It is usable, and goes on with warm_start=True."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -18,7 +18,6 @@ from vpcca.estimators.base import Forecaster, MultiViewEstimator
 from vpcca.estimators.checks import check_count, check_positive
 from vpcca.estimators.deep_build import assemble, choose_n_shared, site_priors
 from vpcca.estimators.deep_fit import fit_guide, started
-from vpcca.guides.deep import DeepGuide
 from vpcca.guides.shared import NormalMixture
 from vpcca.inference.draws import Forecast
 from vpcca.inference.latents import log_evidence, posterior_draws
@@ -30,6 +29,57 @@ from vpcca.model.published import NO_LOADING
 
 
 class DeepPCCA(MultiViewEstimator):
+    """Deep variational probabilistic CCA: a shared φ, residuals ε_m and neural likelihoods.
+
+    Parameters
+    ----------
+    n_shared
+        Coordinates of φ. By default 30, or for tables as many as two views and the rows can
+        support, up to 100. Those that nothing shares come out with a correlation near 0.
+    n_private
+        Coordinates of each view's own.
+    priors
+        By site, ``"phi"`` or ``"eps_<view>"``: a Pyro distribution on the real line, or a callable
+        of the site's shape that returns one. The default is a standard Normal.
+    likelihoods
+        By view, a name or a `vpcca.likelihoods.Likelihood`. The default is Normal.
+    encoders
+        By view, a module from standardised rows to any number of features, to which a linear
+        layer for the moments is added. Your module is copied, not trained.
+    decoders
+        By view, a module from (rows, n_shared + n_private) to the view's predictor.
+    primary_view
+        Read φ from this view alone in every row that has it (the paper's eq. 9).
+    agreement
+        The weight of the agreement term against one row's ELBO. With 0, training is on the ELBO.
+    tie_correlations
+        Whether ρ follows the encoders' measured correlation, or is learned by gradient. By
+        default it is tied, except among three or more tables.
+    augment
+        Show the agreement term slightly turned, scaled and shifted images. This helps when what
+        the views share is not a position or an angle.
+    published
+        Use the paper's objective: see `as_published`.
+    max_epochs
+        By default, enough for about 3,500 steps. Training stops sooner if held-out rows stop
+        gaining, and keeps their best epoch.
+    batch_size, learning_rate, num_particles
+        Rows a step, the peak of AdamW's one-cycle rate, and draws a step.
+    warm_start
+        Make `fit` go on from the present fit.
+    device, progress, random_state
+        Where to compute (by default CUDA if present), whether to show a bar, and the seed.
+
+    Attributes
+    ----------
+    model_, guide_
+        The Pyro programs.
+    history_
+        A table with the training and held-out ELBO of each epoch, a row, on the model's scale.
+    converged_
+        Whether the held-out objective had levelled off.
+    """
+
     def __init__(
         self,
         n_shared: int | None = None,
@@ -40,13 +90,13 @@ class DeepPCCA(MultiViewEstimator):
         encoders: Mapping[str, nn.Module] | None = None,
         decoders: Mapping[str, nn.Module] | None = None,
         primary_view: str | None = None,
-        agreement: float = 100.0,
+        agreement: float = 300.0,
         tie_correlations: bool | None = None,
         augment: bool = False,
         published: bool = False,
         max_epochs: int | None = None,
         batch_size: int = 200,
-        learning_rate: float = 3e-3,
+        learning_rate: float = 5e-3,
         num_particles: int = 1,
         warm_start: bool = False,
         device: str | None = None,
@@ -138,7 +188,7 @@ class DeepPCCA(MultiViewEstimator):
         return guide.model.train(), guide.train()
 
     def _fit(self, data: Dataset, start: Self | None, monitor: Monitor) -> None:
-        guide, self.converged_ = fit_guide(self, data, start and start.guide_, monitor)
+        guide, self.converged_ = fit_guide(self, data, start, monitor)
         self._adopt(guide.model, guide)
 
     def _latent_names(self) -> list[str]:

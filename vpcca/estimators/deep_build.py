@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import pyro
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+import pyro
 import pyro.distributions as dist
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributions import Distribution, constraints
 
 from vpcca.data import Schema
@@ -64,7 +63,7 @@ def assemble(settings: DeepPCCA, schema: Schema, n_shared: int) -> DeepGuide:
     training = settings.primary_view, settings.agreement, settings.augment
     if not settings.published:
         # Among three or more tables, much is shared by only some. The linear start finds that,
-        # and the latent penalty and the moment estimate, which treat all pairs alike, would undo it.
+        # and the latent penalty and a tied ρ, which treat all pairs alike, would undo it.
         all_pairs_alike = len(schema.views) < 3 or not starts_linear(settings, schema)
         tie = all_pairs_alike if settings.tie_correlations is None else settings.tie_correlations
         model = DeepModel(schema, decoders, priors, tie)

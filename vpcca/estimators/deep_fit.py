@@ -25,26 +25,31 @@ if TYPE_CHECKING:
 
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
 SAMPLE_ROWS, SAMPLE_CELLS = 4000, 2**25
-STEPS, STEP_CELLS = 3000, 2000  # rows wider than STEP_CELLS get fewer steps
+STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
-WARM_SHARE, WARM_PACE = 1 / 8, 1 / 3  # of the first fit's steps and learning rate
+WARM_SHARE, WARM_PACE = 1 / 8, 1 / 3  # of the first fit's epochs and learning rate
 FEW_ROWS = 100  # below this, the held-out rows are too few to show any gain
 HELD_OUT_WORTH = 8.0  # over the row count: the squared error that holding rows out costs
 
 
 def fit_guide(
-    settings: DeepPCCA, data: Dataset, earlier: DeepGuide | None, monitor: Monitor
+    settings: DeepPCCA, data: Dataset, start: DeepPCCA | None, monitor: Monitor
 ) -> tuple[DeepGuide, bool]:
     """A trained guide, which holds its model, and whether the training converged."""
-    if earlier is None or (settings.warm_start and not earlier.steps_taken):
-        # Clusters are found far more surely in a φ that has been learned than in a random one.
-        plain = copy.copy(settings)
-        plain.priors = {s: p for s, p in (settings.priors or {}).items() if not _clusters(s, p)}
-        guide, converged = _fit_afresh(plain, data, monitor)
-        if plain.priors == (settings.priors or {}):
-            return guide, converged
-        return _go_on(settings, data, guide, monitor, new_priors=True)
-    return _go_on(settings, data, earlier, monitor, new_priors=settings._start is not None)
+    if start is not None:
+        earlier, new_priors = start.guide_, start is settings._start
+        # A linear start that was kept has nothing to add to, unless it is the same data's.
+        if not earlier.is_linear or (new_priors and _has_fitted(earlier, data)):
+            brief = new_priors and settings.max_epochs == start.max_epochs
+            return _go_on(settings, data, earlier, monitor, brief)
+    # Clusters are found far more surely in a φ that has been learned than in a random one.
+    priors = settings.priors or {}
+    plain = copy.copy(settings)
+    plain.priors = {site: prior for site, prior in priors.items() if not _clusters(site, prior)}
+    guide, converged = _fit_afresh(plain, data, monitor)
+    if len(plain.priors) == len(priors):
+        return guide, converged
+    return _go_on(settings, data, guide, monitor, brief=True)
 
 
 def started(settings: DeepPCCA, data: Dataset, n_shared: int) -> DeepGuide:
@@ -59,11 +64,8 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
     n_shared = choose_n_shared(settings, data.schema, len(data))
     training, held_out = _split(data)
     guide = started(settings, training, n_shared)
-    n_cells = sum(layout.n_outputs for layout in data.schema.layouts.values())
-    n_batches = math.ceil(len(training) / settings.batch_size)
-    epochs = np.clip(STEPS * min(STEP_CELLS / n_cells, 1) / n_batches, MIN_EPOCHS, MAX_EPOCHS)
-    outcome = _train(settings, guide, training, held_out, int(epochs), 1.0, monitor)
-    guide.steps_taken += max(len(monitor.records), 1) * n_batches
+    outcome = _train(settings, guide, training, held_out, _epochs(settings, training), 1.0, monitor)
+    guide.epochs_run += len(monitor.records)
 
     # On few rows, the linear start from all of them beats a small gain that cost some of them.
     model = guide.model
@@ -72,25 +74,31 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
         per_error = settings.agreement * prediction_weight(model) * len(model.views)
         if len(data) < FEW_ROWS or outcome.gain < per_error * HELD_OUT_WORTH / len(data):
             guide = started(settings, data, n_shared)
+            guide.linear_checksum += _checksum(data)
             return guide, _train_priors_alone(settings, guide, data, monitor)
     return guide, outcome.converged
 
 
 def _go_on(
-    settings: DeepPCCA, data: Dataset, earlier: DeepGuide, monitor: Monitor, new_priors: bool
+    settings: DeepPCCA, data: Dataset, earlier: DeepGuide, monitor: Monitor, brief: bool
 ) -> tuple[DeepGuide, bool]:
     guide = _carried_over(settings, data, earlier)
     if monitor.interrupted:
         return guide, False
-    if not guide.steps_taken:
+    if guide.is_linear:
         return guide, _train_priors_alone(settings, guide, data, monitor)
     training, held_out = _split(data)
-    epochs = int(earlier.steps_taken) / math.ceil(len(training) / settings.batch_size)
-    if new_priors:
-        settings = copy.copy(settings)
-        settings.max_epochs, epochs = None, epochs * WARM_SHARE
-    outcome = _train(settings, guide, training, held_out, max(int(epochs), 1), WARM_PACE, monitor)
+    epochs = _epochs(settings, training)
+    if brief:
+        epochs = max(int(WARM_SHARE * (int(earlier.epochs_run) or epochs)), 1)
+    outcome = _train(settings, guide, training, held_out, epochs, WARM_PACE, monitor)
     return guide, outcome.converged
+
+
+def _epochs(settings: DeepPCCA, training: Dataset) -> int:
+    steps = STEPS * min(STEP_CELLS / _n_cells(training), 1)
+    epochs = steps / math.ceil(len(training) / settings.batch_size)
+    return settings.max_epochs or int(np.clip(epochs, MIN_EPOCHS, MAX_EPOCHS))
 
 
 def _carried_over(settings: DeepPCCA, data: Dataset, earlier: DeepGuide) -> DeepGuide:
@@ -142,7 +150,7 @@ def _train(
 ) -> svi.Outcome:
     rows = svi.Rows(len(training), lambda positions: training.batch(positions.numpy()))
     schedule = svi.Schedule(
-        settings.max_epochs or epochs,
+        epochs,
         settings.batch_size,
         settings.learning_rate * pace,
         settings.num_particles,
@@ -162,9 +170,24 @@ def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
 
 
 def _sample(data: Dataset) -> Batch:
-    n_cells = sum(layout.n_outputs for layout in data.schema.layouts.values())
-    n_rows = min(SAMPLE_ROWS, max(SAMPLE_CELLS // n_cells, 256))
+    n_rows = min(SAMPLE_ROWS, max(SAMPLE_CELLS // _n_cells(data), 256))
     return data.batch(torch.randperm(len(data))[:n_rows].numpy())
+
+
+def _n_cells(data: Dataset) -> int:
+    return sum(layout.n_outputs for layout in data.schema.layouts.values())
+
+
+def _checksum(data: Dataset) -> float:
+    """A positive number that changes with the data, though not with the order of its rows."""
+    views = (observed for batch in data.batches(4096) for observed in batch.views.values())
+    return len(data) + sum(
+        observed.values.abs().sum(dtype=torch.float64).item() for observed in views
+    )
+
+
+def _has_fitted(guide: DeepGuide, data: Dataset) -> bool:
+    return math.isclose(guide.linear_checksum.item(), _checksum(data), rel_tol=1e-6)
 
 
 def _clusters(site: str, prior: object) -> bool:

@@ -11,7 +11,7 @@ from vpcca.guides.cca import lemma_1
 from vpcca.model.batch import Batch
 from vpcca.model.deep import DeepModel
 
-CELL_WEIGHT = 0.1  # of one cell's squared error, against the latent penalty
+CELL_WEIGHT = 1 / 30  # of one cell's squared error, against the latent penalty
 THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
 ONE_FACTOR_STEPS = 12

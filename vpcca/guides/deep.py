@@ -38,7 +38,8 @@ class DeepGuide(Program):
     """q(φ | x) by Lemma 1, then each z_m given φ by Theorem 1, reported as its residual ε_m."""
 
     model: DeepModel
-    steps_taken: Tensor  # by the first fit; 0 if the linear start was kept
+    epochs_run: Tensor  # by the first fit
+    linear_checksum: Tensor  # of the data, if the fit kept its linear start; else 0
 
     def __init__(
         self,
@@ -57,7 +58,13 @@ class DeepGuide(Program):
         )
         self.primary_view, self.agreement_weight = primary_view, agreement_weight
         self.augment, self.align_latents = augment, align_latents
-        self.register_buffer("steps_taken", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("epochs_run", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("linear_checksum", torch.zeros(()))
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the fit kept its linear start, because the networks added too little to it."""
+        return bool(self.linear_checksum)
 
     def run(self, batch: Batch, weight: float = 1.0) -> None:
         for hyper_guide in self.hyper:
@@ -165,7 +172,7 @@ class DeepGuide(Program):
     def _encode(
         self, encoders: ModulesByName, batch: Batch, jitter: bool = False
     ) -> tuple[ViewMoments, Tensor]:
-        """Every view's moments and presence, stacked on axis 1. Only present rows meet a network."""
+        """Each view's moments and presence, stacked on axis 1. Absent rows meet no network."""
         zeros = batch.covariates.new_zeros(len(batch), self.model.n_shared + self.model.n_private)
         blank = ViewMoments(zeros, zeros + 1, zeros[:, : self.model.n_shared], zeros)
         by_view, presence = [], []

@@ -53,7 +53,7 @@ class HyperGuide(nn.Module):
             return prior()
 
 
-def _start(name: str, hyperprior: Distribution, site: str) -> Tensor:
+def _start(name: str, hyperprior: dist.TorchDistribution, site: str) -> Tensor:
     if hyperprior.support.is_discrete:
         raise ValueError(
             f"The prior of {site!r} draws {name!r} from a discrete distribution, which gradients "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeGuard
 
 import pyro.distributions as dist
 import torch
@@ -90,7 +90,7 @@ def shared_posterior(evidence: Evidence, prior: Distribution, ruler: Ruler) -> D
     return dist.Normal(ruler.restore(mean), ruler.spread * evidence.widened(s).sqrt()).to_event(1)
 
 
-def is_mixture(prior: Distribution) -> bool:
+def is_mixture(prior: Distribution) -> TypeGuard[MixtureSameFamily]:
     """Whether the prior puts whole rows in clusters."""
     return isinstance(prior, MixtureSameFamily) and len(prior.event_shape) == 1
 
@@ -100,7 +100,9 @@ def _standardised_moments(prior: Distribution, ruler: Ruler) -> Moments:
     return ruler.standardise(mean), variance / ruler.spread**2
 
 
-def _one_lemma_a_component(evidence: Evidence, prior: Distribution, ruler: Ruler) -> NormalMixture:
+def _one_lemma_a_component(
+    evidence: Evidence, prior: MixtureSameFamily, ruler: Ruler
+) -> NormalMixture:
     center, variance = _standardised_moments(prior.component_distribution, ruler)
     mean, scale, correlation, loading, precision = evidence
     each = Evidence(

@@ -87,7 +87,7 @@ def _start_axes(encoder: Encoder, standardised: Observed) -> Principal:
 
 def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) -> None:
     model = guide.model
-    encoder: Encoder = guide.encoders[view]
+    encoder = guide.encoders[view]
     decoder = model.decoders[view]
     decoder.network.network.start_at(linear.decoder * encoder.spread)
     if model.layouts[view].likelihood.continuous:

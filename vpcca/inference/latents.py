@@ -39,7 +39,8 @@ def posterior_draws(
         site, present = f"eps_{view}", encoding.present[:, m] > 0
         q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
         sources = _widened(q_eps, rulers[site]) if wide else q_eps, guide.prior(site)
-        latents[site] = torch.where(present, *(_draw(d, n_draws, n_rows, signs) for d in sources))
+        own, default = (_draw(source, n_draws, n_rows, signs) for source in sources)
+        latents[site] = torch.where(present, own, default)
     return latents
 
 
@@ -74,8 +75,10 @@ def log_weights(guide: DeepGuide, batch: Batch, n_draws: int) -> Tensor:
         m, site = model.views.index(view), f"eps_{view}"
         q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
         log_q += log_densities(site, q_eps) * observed.present
-        decoded = model.decoders[view](model.mix(view, phi, latents[site]), batch.covariates)
-        cells = model.layouts[view].likelihood.log_prob(*decoded, observed)
+        predictor, noise = model.decoders[view](
+            model.mix(view, phi, latents[site]), batch.covariates
+        )
+        cells = model.layouts[view].likelihood.log_prob(predictor, noise, observed)
         log_likelihood += cells * observed.present
     log_mixture = (log_q + (counts / counts.sum()).log()[:, None, None]).logsumexp(0)
     return log_likelihood + log_q[-1] - log_mixture

@@ -101,8 +101,8 @@ def _with_honest_noise(
     view, others = views[m], [other.scores for other in views if other is not views[m]]
     if not others or not 3 <= view.present.sum() < 3 * sum(other.shape[1] for other in others):
         return linear
-    _, error = _leave_one_out(torch.cat(others, 1)[view.present], view.scores[view.present])
-    error += view.column_variances.sum() - view.variances.sum()
+    _, on_axes = _leave_one_out(torch.cat(others, 1)[view.present], view.scores[view.present])
+    error = on_axes + view.column_variances.sum() - view.variances.sum()
     s = 1 / (1 + (rho / (1 - rho))[torch.arange(len(rho)) != m].sum(0))
     unknown = 1 - F.pad(rho[m] * (1 - s), (0, len(linear.decoder) - len(s)))
     expected = (unknown @ linear.decoder**2 + linear.noise_variance).sum()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import Tensor, nn
 
 from vpcca.guides.deep import DeepGuide
+from vpcca.guides.encoders import ImageEncoder
 from vpcca.inference.monitor import Monitor
 from vpcca.model.batch import Batch
 from vpcca.model.program import mode
@@ -19,14 +20,14 @@ from vpcca.model.program import mode
 WARM_UP = 0.1  # the share of the steps in which the learning rate rises
 PATIENCE = 0.2  # the share of the epochs to wait for a better held-out objective
 MAX_RECOVERIES = 3
-WEIGHT_DECAY = 0.05
+WEIGHT_DECAY, IMAGE_WEIGHT_DECAY = 0.05, 0.5
 FEW_STEPS, FEW_RATE = 30, 0.1
 
 
 class Rows(NamedTuple):
-    """Rows that are fetched a batch at a time, by their positions in ``range(count)``."""
+    """Rows that are fetched a batch at a time, by their positions in ``range(size)``."""
 
-    count: int
+    size: int
     fetch: Callable[[Tensor], Batch]
 
 
@@ -51,7 +52,7 @@ def train(
     prefer a φ that the views do not share. With no held-out rows it is the last finite one.
     """
     pair = guide.with_model()
-    n_batches = math.ceil(rows.count / schedule.batch_size)
+    n_batches = math.ceil(rows.size / schedule.batch_size)
     rate, recoveries, stalled = schedule.learning_rate, 0, False
     optimiser = _optimiser(pair)
     first = _validate(guide, held_out).get("held_out_objective", -math.inf)
@@ -60,11 +61,9 @@ def train(
         for epoch in range(schedule.epochs):
             elbos = []
             with mode(pair.values(), training=True):
-                for step, positions in enumerate(
-                    torch.randperm(rows.count).tensor_split(n_batches)
-                ):
+                for step, positions in enumerate(torch.randperm(rows.size).tensor_split(n_batches)):
                     batch = rows.fetch(positions).to(guide.device)
-                    loss, elbo = _loss(guide, batch, rows.count, schedule.num_particles)
+                    loss, elbo = _loss(guide, batch, rows.size, schedule.num_particles)
                     done = (epoch + (step + 0.5) / n_batches) / schedule.epochs
                     _descend(optimiser, loss, rate * one_cycle(done))
                     elbos.append(elbo)
@@ -141,11 +140,17 @@ def _validate(guide: DeepGuide, held_out: Batch | None) -> dict[str, float]:
 
 
 def _optimiser(pair: nn.Module) -> torch.optim.Optimizer:
-    weights = [weight for weight in pair.parameters() if weight.requires_grad]
-    groups = [
-        {"params": [w for w in weights if w.dim() > 1], "weight_decay": WEIGHT_DECAY},
-        {"params": [w for w in weights if w.dim() <= 1], "weight_decay": 0.0},
-    ]
+    """AdamW that decays matrices alone, and those of the image encoders strongly.
+
+    Left free, the image encoders learn the pairs by heart, and agree on the training rows only.
+    """
+    images = (module for module in pair.modules() if isinstance(module, ImageEncoder))
+    strong = {weight for module in images for weight in module.parameters()}
+    by_decay = defaultdict(list)
+    for weight in pair.parameters():
+        decay = IMAGE_WEIGHT_DECAY if weight in strong else WEIGHT_DECAY
+        by_decay[decay if weight.dim() > 1 else 0.0].append(weight)
+    groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
 
@@ -157,7 +162,8 @@ class _Checkpoint:
     """The best state so far."""
 
     def __init__(self, module: nn.Module, score: float) -> None:
-        self.module, self.scores = module, []
+        self.module = module
+        self.scores: list[float] = []
         self._keep(score if math.isfinite(score) else -math.inf, -1)
 
     def offer(self, score: float, epoch: int) -> None:

@@ -20,7 +20,7 @@ class Decoder(nn.Module):
     """A network, an intercept and a linear effect of the covariates, with a learned noise level.
 
     A table has a noise level for each column. An image has one, or its blank border would swamp
-    the objective. With ``noise_from_network``, the network's second half gives each cell's variance.
+    the objective. With ``noise_from_network``, half of the output is each cell's variance.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 
 from vpcca.model.batch import Observed
 from vpcca.model.counts import SizedCounts
@@ -27,7 +27,7 @@ class Likelihood(ABC):
     has_noise: ClassVar[bool] = True
 
     @abstractmethod
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         """The Pyro distribution of each cell, from a real predictor and a positive noise level."""
 
     @property
@@ -48,7 +48,9 @@ class Likelihood(ABC):
     def n_outputs(self, n_features: int) -> int:
         return n_features
 
-    def rows(self, predictor: Tensor, noise: Tensor, mask: Tensor | None = None) -> Distribution:
+    def rows(
+        self, predictor: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> dist.TorchDistribution:
         """The distribution of whole rows. Cells outside ``mask`` add nothing to ``log_prob``."""
         cells = self.distribution(predictor, noise)
         return (cells if mask is None else cells.mask(mask)).to_event(1)
@@ -58,7 +60,7 @@ class Likelihood(ABC):
         return self.rows(predictor, noise, observed.mask).log_prob(self.fill(observed))
 
     def deviance(self, predictor: Tensor, observed: Observed) -> Tensor:
-        """Each row's misfit at a noise level of 1: for a Normal, its squared error and a constant."""
+        """Each row's misfit at a noise level of 1: for a Normal, squared error plus a constant."""
         return -2 * self.log_prob(predictor, predictor.new_ones(1), observed)
 
     def fill(self, observed: Observed) -> Tensor:
@@ -86,7 +88,7 @@ class Likelihood(ABC):
 class Normal(Likelihood):
     """Real values with Gaussian noise."""
 
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         return dist.Normal(predictor, noise)
 
 
@@ -100,7 +102,7 @@ class StudentT(Likelihood):
         if not self.df > 1:
             raise ValueError(f"StudentT needs df > 1 to have a mean to predict, not {self.df}.")
 
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         return dist.StudentT(self.df, predictor, noise)
 
 
@@ -112,7 +114,7 @@ class Bernoulli(Likelihood):
     support = constraints.unit_interval
     discrete = True
 
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=predictor, validate_args=False)
 
     def linearise(self, observed: Observed) -> Observed:
@@ -128,7 +130,7 @@ class Poisson(Likelihood):
 
     has_noise = False
 
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         return dist.Poisson(predictor.clamp(-MAX_LOG_RATE, MAX_LOG_RATE).exp())
 
     def linearise(self, observed: Observed) -> Observed:
@@ -146,13 +148,15 @@ class NegativeBinomial(Likelihood):
     the size is predicted like any other output when the view is absent.
     """
 
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         return dist.NegativeBinomial(noise**-2, logits=predictor + 2 * noise.log())
 
     def n_outputs(self, n_features: int) -> int:
         return n_features + 1
 
-    def rows(self, predictor: Tensor, noise: Tensor, mask: Tensor | None = None) -> Distribution:
+    def rows(
+        self, predictor: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> dist.TorchDistribution:
         predictor = predictor.clamp(max=MAX_LOG_RATE)
         noise = noise.expand(*noise.shape[:-1], predictor.shape[-1])
         log_rate, size_loc = predictor[..., :-1], predictor[..., -1:]
@@ -189,7 +193,7 @@ class Categorical(Likelihood):
     def n_outputs(self, n_features: int) -> int:
         return sum(self.sizes)
 
-    def distribution(self, predictor: Tensor, noise: Tensor) -> Distribution:
+    def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         exists = self._exists(predictor.device)
         logits = predictor.new_full((*predictor.shape[:-1], *exists.shape), -1e9)
         return dist.Categorical(logits=logits.masked_scatter(exists, predictor))
@@ -237,7 +241,7 @@ def as_likelihood(choice: str | Likelihood) -> Likelihood:
         return choice
     if not isinstance(choice, str):
         raise TypeError(
-            f"A likelihood is a name or an instance of vpcca.likelihoods.Likelihood, not {choice!r}."
+            f"A likelihood is a name or a vpcca.likelihoods.Likelihood, not {choice!r}."
         )
     for name, kind in BY_NAME.items():
         if _letters(name) == _letters(choice):

@@ -52,7 +52,7 @@ def coordinatewise(prior: Distribution) -> Distribution:
     return prior
 
 
-def innermost_support(prior: Distribution) -> constraints.Constraint:
+def innermost_support(prior: Any) -> constraints.Constraint:
     """The support of one coordinate."""
     support = prior.support
     while hasattr(support, "base_constraint"):
@@ -87,7 +87,7 @@ class SitePrior(nn.Module):
         self.site, self.shape, self.prefix = site, torch.Size(shape), prefix
         self.is_fixed = isinstance(choice, Distribution) or not callable(choice)
         vars(self)["given"] = choice  # the user's own object, which is never trained
-        self.choice = copy.deepcopy(choice) if isinstance(choice, nn.Module) else choice
+        self.choice: Any = copy.deepcopy(choice) if isinstance(choice, nn.Module) else choice
         self.anchor: Tensor
         self.register_buffer("anchor", torch.zeros(()), persistent=False)
         self._cache: dict[torch.device, Distribution] = {}
@@ -95,7 +95,7 @@ class SitePrior(nn.Module):
         with pyro.get_param_store().scope(), poutine.block(), _Prefix(prefix):
             nodes = poutine.trace(self._distribution).get_trace().nodes
         found = {node["name"]: node for node in nodes.values()}
-        self.hyperpriors: dict[str, Distribution] = {
+        self.hyperpriors: dict[str, dist.TorchDistribution] = {
             name: node["fn"]
             for name, node in found.items()
             if node["type"] == "sample"
