@@ -200,7 +200,10 @@ class SparsePCCA(MultiViewEstimator):
         guide, self.converged_ = self._problem(data, start, monitor).solve()
         self._adopt(guide.model, guide)
         if not (self.converged_ or monitor.interrupted):
-            message = f"method={self.method_!r} has not converged. Raise max_iter, or fit again with warm_start=True."
+            message = (
+                f"method={self.method_!r} has not converged. "
+                "Raise max_iter, or fit again with warm_start=True."
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
     def _problem(self, data: Dataset, start: Self | None, monitor: Monitor) -> Problem:

@@ -110,7 +110,7 @@ class GammaPrecision(_PositiveSettings):
     inform each other's noise. This is the default.
     """
 
-    shape: float = 4.0
+    shape: float = 6.0
     rate: float | None = None
 
     def __call__(self, size: torch.Size) -> Distribution:

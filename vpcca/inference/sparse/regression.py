@@ -134,8 +134,8 @@ def regress(
     precision = np.divide(1, prior, out=np.zeros(len(prior)), where=prior > 0).astype(dtype)
     axes = start.axes if keep_axes else common_axes(grams.average(), prior).astype(dtype)
     curvature = grams.along(axes)
-    variances = 1 / (weight[:, None] * curvature + precision @ axes**2)
-    variances = np.broadcast_to(variances, (len(linear), axes.shape[1])).copy()
+    variances = np.empty((len(linear), axes.shape[1]), dtype)
+    variances[:] = 1 / (weight[:, None] * curvature + precision @ axes**2)
 
     residual = linear - grams.times(start.mean)
     gradient = weight[:, None] * residual - start.mean * precision

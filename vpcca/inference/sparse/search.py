@@ -19,7 +19,9 @@ from vpcca.inference.sparse.variational import Settings, State, sweep, update_no
 FIRST_LIMIT = 20
 MAX_FACTORS = 320  # when the user sets no limit
 FULL = 0.9  # the share of the limit in use at which it doubles
-EARLY_WORTH = 0.5  # while the bound rises fast, a factor need only repay this share of its cost
+# The share of its cost that a factor must repay. It is under 1, as the bound is known to undervalue
+# weak factors, and lower while the bound rises fast.
+WORTH, EARLY_WORTH = 0.55, 0.4
 MIN_GAIN = 1e-5  # nats a cell
 FAST = 2  # while each gain is this much less than the last, the end is near and worth reaching
 
@@ -91,7 +93,7 @@ def _ascend(
         enough = max(tolerance * (after.bound - baseline), least)
         last_gain, gain, state = gain, after.bound - state.bound, after
         hasty = state._replace(prior=state.prior * state.haste)
-        keep = worth_of(state) > demand * (EARLY_WORTH if gain > 2 * enough else 1)
+        keep = worth_of(state) > demand * (EARLY_WORTH if gain > 2 * enough else WORTH)
         if (gain <= least or last_gain / FAST < gain <= enough) and (keep.all() or demand < 0.2):
             return best
         proposal = hasty if keep.all() else _with_factors(hasty, keep)

@@ -1,4 +1,4 @@
-"""Where the closed-form solver starts: from no factor, from an earlier fit, or with more factors."""
+"""Where the closed-form solver starts: from no factor, an earlier fit, or added factors."""
 
 from __future__ import annotations
 
