@@ -31,8 +31,8 @@ def ours(views, horseshoe=False):
     return fit
 
 
-def mofapy2(views):
-    """Its defaults, with the two options that make it faster: float32 and dropping factors."""
+def mofapy2(views, drop_below=None):
+    """Its defaults in single precision. Dropping weak factors makes it faster, and less exact."""
     from mofapy2.run.entry_point import entry_point
 
     def fit():
@@ -42,7 +42,7 @@ def mofapy2(views):
             [[values.copy()] for values in views.values()], likelihoods=["gaussian"] * len(views)
         )
         mofa.set_model_options(factors=N_FACTORS)
-        mofa.set_train_options(convergence_mode="fast", dropR2=0.001, seed=1, quiet=True)
+        mofa.set_train_options(convergence_mode="fast", dropR2=drop_below, seed=1, quiet=True)
         mofa.build()
         mofa.run()
         factors = mofa.model.nodes["Z"].getExpectation()
@@ -108,7 +108,12 @@ def mofaflex(views):
 
 
 OURS = {"default": ours, "horseshoe": partial(ours, horseshoe=True)}
-PEERS = {"mofapy2": mofapy2, "GFA": gfa, "mofaflex": mofaflex}
+PEERS = {
+    "mofapy2": mofapy2,
+    "mofapy2-drop": partial(mofapy2, drop_below=0.001),
+    "GFA": gfa,
+    "mofaflex": mofaflex,
+}
 
 
 def main(contender, case, result):

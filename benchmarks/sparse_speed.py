@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("peers", help="the Python of the peers' environment")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--cap", type=float, default=240, help="seconds allowed to one fit")
+    parser.add_argument("--cap", type=float, default=420, help="seconds allowed to one fit")
     options = parser.parse_args()
     pythons = dict.fromkeys(OURS, sys.executable) | dict.fromkeys(PEERS, options.peers)
     seconds, errors = (pd.DataFrame(np.nan, options.cases, list(pythons)) for _ in range(2))
@@ -81,7 +81,7 @@ def main() -> None:
         for contender, python in pythons.items():
             took, error = run(python, contender, case, options.cap)
             seconds.loc[name, contender], errors.loc[name, contender] = took, error
-            print(f"{name:12} {contender:10} {took:8.3f} s  error {error:.4f}", flush=True)
+            print(f"{name:12} {contender:12} {took:8.3f} s  error {error:.4f}", flush=True)
     report(seconds, errors)
 
 

@@ -239,7 +239,7 @@ class Problem:
             return linearised_cells(layout.likelihood, cells)
 
         present = np.column_stack([data.present(name) for name, _ in layouts])
-        return cut(read, present, data._design.numpy())
+        return cut(read, present, data.covariates.numpy())
 
     def _guide(self, estimate: Estimate) -> SparseGuide:
         guide = self._new_guide(estimate.allowed)

@@ -219,8 +219,9 @@ def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Ten
         point = here.detach().requires_grad_()
         before = objective(point)
         (slope,) = torch.autograd.grad(before.sum(), point)
-    stretch = prior.constrain.log_abs_det_jacobian(here, prior.constrain(here)).exp()
-    root = _covariance_root(bend * stretch[:, None] * stretch[:, :, None] + prior_bend)
+    if not prior.is_real:
+        bend = _bend_in_free_space(bend, slope - prior_slope, here, prior.constrain)
+    root = _covariance_root(bend + prior_bend)
     step = _solve(root, slope)
     gain = (step * slope).sum(-1) / 2
     step = step / (step.abs() / (MAX_STEP * prior.spread)).amax(-1, keepdim=True).clamp(min=1)
@@ -231,6 +232,18 @@ def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Ten
             break
         step = torch.where(worse[:, None], step / 2, step)
     return Rows(here + step, root, rows.constrain), gain
+
+
+def _bend_in_free_space(bend: Tensor, slope: Tensor, free: Tensor, constrain: Transform) -> Tensor:
+    """The chain rule from z to u. Its second term holds a factor that the data push to a bound."""
+    with torch.enable_grad():
+        free = free.detach().requires_grad_()
+        log_stretch = constrain.log_abs_det_jacobian(free, constrain(free))
+        (growth,) = torch.autograd.grad(log_stretch.sum(), free)
+    stretch = log_stretch.detach().exp()
+    return bend * stretch[:, None] * stretch[:, :, None] + torch.diag_embed(
+        (-slope * growth).relu()
+    )
 
 
 def _smoothed_prior(prior: FactorPrior, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -57,8 +58,9 @@ def train(
         for number in range(0 if monitor.interrupted else n_windows):
             elbos = [stepper.step(b, fetch(positions[b]).to(guide.device), rate) for b in window]
             elbo = sum(elbos) / len(elbos)
+            typical = statistics.median(elbos)  # one wild draw is no crash
             best = best if number else elbos[0]
-            if not (elbo > best - CRASH * width and math.isfinite(elbo) and _is_finite(pair)):
+            if not (typical > best - CRASH * width and math.isfinite(elbo) and _is_finite(pair)):
                 recoveries += 1
                 if recoveries > MAX_RECOVERIES or number + 1 == n_windows:
                     raise FloatingPointError(
@@ -68,7 +70,7 @@ def train(
                 pair.load_state_dict(saved)
                 rate, stepper = rate / 10, _Stepper(guide, n_rows, schedule.num_particles)
                 continue
-            saved, best = _state_of(pair), max(best, elbo)
+            saved, best = _state_of(pair), max(best, typical)
             note({"elbo": elbo})
             if elbo - last < schedule.tolerance * width:
                 slowdowns, rate = slowdowns + 1, rate / SLOWDOWN
