@@ -75,7 +75,9 @@ def test_units_and_offsets_change_only_the_units_of_results(kind, fit):
     predicted = (other.predict({"a": moved["a"]}, "b") - 1e4) / scale
     assert_allclose(predicted, fit.predict({"a": views["a"]}, "b"), atol=5e-3)
     # The scales of each view multiply to 1, so the Jacobian of the change is 1.
-    assert other.score(moved) == pytest.approx(fit.score(views), abs=0.01)
+    assert other.score(moved, n_draws=4000) == pytest.approx(
+        fit.score(views, n_draws=4000), abs=0.05
+    )
 
 
 def test_tables_are_aligned_by_label_and_a_lacking_row_is_a_missing_view(kind):

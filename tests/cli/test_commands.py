@@ -24,6 +24,12 @@ def views(tmp_path, monkeypatch):
     return views
 
 
+@pytest.fixture
+def without_report(monkeypatch):
+    """Drawing the report takes longer than all else, and two tests cover it."""
+    monkeypatch.setattr(vpcca, "report", lambda fit, views, path: path, raising=False)
+
+
 def run(command):
     return main(command.split())
 
@@ -35,6 +41,7 @@ def result(name, n_labels=1):
 def test_fit_and_predict_give_what_the_library_gives(views, capsys):
     assert run(FIT) == 0
     assert "rna: 80 samples, 6 features" in capsys.readouterr().err
+    assert "SparsePCCA report" in Path("results/report.html").read_text(encoding="utf-8")
     fit = vpcca.SparsePCCA(random_state=0, progress=False).fit(views)
     np.testing.assert_allclose(result("factors"), fit.transform(views), atol=1e-5)
     np.testing.assert_allclose(result("variance_explained"), fit.variance_explained_, atol=1e-5)
@@ -51,8 +58,11 @@ def test_fit_and_predict_give_what_the_library_gives(views, capsys):
             result(f"protein_{part}"), table, check_names=False, atol=1e-4
         )
 
-    views["rna"][:3].to_csv("new.csv")
-    assert run("transform results/fit.vpcca rna=new.csv --out results --overwrite") == 0
+    views["rna"][:3].assign(extra=1).to_csv("new.csv")
+    transform = "transform results/fit.vpcca rna=new.csv --out results --overwrite"
+    assert run(transform) == 1
+    assert "--drop rna:extra" in capsys.readouterr().err
+    assert run(f"{transform} --drop rna:extra") == 0
     np.testing.assert_allclose(result("factors"), fit.transform(rna)[:3], atol=1e-5)
 
 
@@ -63,7 +73,7 @@ def test_the_deep_model_with_covariates_and_labels(views, capsys):
     assert run(f"fit rna.csv grade.csv --out results --covariates batch.csv {options}") == 0
     assert "Wrote" not in capsys.readouterr().err
     assert result("factors").shape == (80, 3)
-    assert len(result("correlations")) == 3
+    assert len(result("correlations")["correlation"]) == 3
     assert run("predict results/fit.vpcca rna.csv --view grade") == 1
     assert "--covariates" in capsys.readouterr().err
     assert run("predict results/fit.vpcca rna.csv --view grade --covariates batch.csv") == 0
@@ -71,7 +81,7 @@ def test_the_deep_model_with_covariates_and_labels(views, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_an_h5mu_file_holds_several_views(views):
+def test_an_h5mu_file_holds_several_views(views, without_report):
     anndata, mudata = pytest.importorskip("anndata"), pytest.importorskip("mudata")
     mudata.MuData({name: anndata.AnnData(view) for name, view in views.items()}).write("all.h5mu")
     assert run("fit all.h5mu --drop rna:c0 --out results") == 0
@@ -79,7 +89,7 @@ def test_an_h5mu_file_holds_several_views(views):
     assert list(result("variance_explained")) == ["rna", "protein"]
 
 
-def test_nothing_is_overwritten_unasked(capsys):
+def test_nothing_is_overwritten_unasked(capsys, without_report):
     Path("results").mkdir()
     for name in ("correlations.csv", "notes.txt"):
         Path("results", name).write_text("mine")
@@ -93,7 +103,7 @@ def test_nothing_is_overwritten_unasked(capsys):
     assert "would replace the input" in capsys.readouterr().err
 
 
-def test_names_do_not_become_formulas(views):
+def test_names_do_not_become_formulas(views, without_report):
     names = {"s0": "=1+1", "s1": "-3", "c0": "@SUM(A1)", "c1": "+x"}
     views["rna"].rename(index=names, columns=names).rename_axis("=id").to_csv("rna.csv")
     assert run("fit rna.csv --out results") == 0

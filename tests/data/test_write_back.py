@@ -42,3 +42,14 @@ def test_one_anndata_is_matched_by_its_labels(cells):
     np.testing.assert_allclose(rna.obsm["X_vpcca"], fit.transform({"rna": rna}))
     np.testing.assert_allclose(rna.obsm["X_joint"], fit.transform(cells).loc[rna.obs_names])
     np.testing.assert_array_equal(rna.varm["vpcca_loadings"], fit.loadings_["rna"][::-1])
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_repeated_gene_names_are_told_apart_and_left_as_they_are(cells):
+    rna = cells["rna"].copy()
+    rna.var_names = list("abcdeag")
+    fit = vpcca.SparsePCCA(3, progress=False).fit({"rna": rna})
+    vpcca.write_back(fit, rna)
+    assert list(rna.var_names) == list("abcdeag")
+    assert list(fit.loadings_["rna"].index[[0, 5]]) == ["a", "a-1"]
+    np.testing.assert_array_equal(rna.varm["vpcca_loadings"], fit.loadings_["rna"])

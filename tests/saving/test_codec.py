@@ -64,7 +64,8 @@ def test_pyro_distributions_keep_their_class_and_density(prior):
 
 
 def test_shipped_priors_and_likelihoods_are_data():
-    for value in (likelihoods.StudentT(7.0), priors.GaussianMixture(3)):
+    sparse = priors.ARD(), priors.NonNegative(), priors.Horseshoe(0.3), priors.SpikeAndSlab()
+    for value in (likelihoods.StudentT(7.0), priors.GaussianMixture(3), *sparse):
         assert round_trip(value) == value
 
 

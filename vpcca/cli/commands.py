@@ -38,6 +38,7 @@ def fit(arguments: Namespace) -> None:
         (out / name).unlink(missing_ok=True)  # an earlier fit's, which --overwrite replaces
     _tell(arguments, f"Found {tables[FACTORS].shape[1]} factors. Wrote {out / FIT}")
     _write(arguments, out, tables)
+    _tell(arguments, f"Wrote {vpcca.report(estimator, views, out / REPORT)}")
 
 
 def transform(arguments: Namespace) -> None:
@@ -116,8 +117,7 @@ def _summaries(estimator: Any) -> dict[str, pd.DataFrame]:
     loadings, variance, correlations = SUMMARIES
     factors = pd.Index(estimator.get_feature_names_out(), name="factor")
     if not hasattr(estimator, "loadings_"):
-        table = pd.DataFrame(estimator.correlations_)
-        return {correlations: table.set_axis(factors)}
+        return {correlations: pd.DataFrame({"correlation": estimator.correlations_}, factors)}
     by_view = {
         name: pd.DataFrame(values).set_axis(factors.rename(None), axis=1)
         for name, values in estimator.loadings_.items()

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from vpcca.cli.layout import find_labels
-from vpcca.cli.mistakes import check_across_files, check_table
+from vpcca.cli.mistakes import check_across_files, check_columns, check_table
 from vpcca.cli.source import Source, make_source, name_and_path, split_view
 from vpcca.cli.tables import TOP_ROWS, read_table
 from vpcca.data import Schema, Views
@@ -63,7 +63,10 @@ def read_views(
             raise ValueError(f"--drop {text}: no row or column has that name.")
     check_across_files(sources[: len(names)], tables[: len(names)])
     covariates = tables.pop() if arguments.covariates else None
-    return Views(dict(zip(names, tables, strict=True)), covariates)
+    views = Views(dict(zip(names, tables, strict=True)), covariates)
+    if schema is not None:
+        check_columns(views, schema, sources[: len(names)])
+    return views
 
 
 def _entries(argument: str) -> list[tuple[str, Path, Any]]:

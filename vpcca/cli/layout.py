@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 from vpcca.cli.numbers import MISSING, is_number
 from vpcca.cli.records import Record
@@ -62,17 +62,27 @@ def find_header(top: Sequence[Record], source: Source) -> tuple[int, list[str]]:
 def _first_full_row(top: Sequence[Record], body: list[list[str]]) -> Record:
     """Titles and notes above the header fill half of the columns at most, or spill over them."""
     used = [i for i, column in enumerate(zip(*body, strict=True)) if any(map(str.strip, column))]
-    for record, following in zip(top, [*top[1:], top[-1]], strict=True):
+    for record, following in pairwise(top):
         filled = [i for i, cell in enumerate(record.cells) if cell.strip()]
-        if filled[-1] > used[-1] and len(record.cells) > len(following.cells):
+        spills = filled[-1] > used[-1] and len(record.cells) > len(following.cells)
+        if spills or (_starts_header(following) and not _starts_header(record)):
             continue
         if len(record.cells) < min(used[-1] + 1, len(following.cells)):
-            # One name short is R's header, unless a full one follows it.
-            if len(filled) == used[-1] and any(is_number(cell) for cell in following.cells):
+            if len(filled) == used[-1] and _could_follow_short_header(record, following):
                 return record
         elif 2 * len(filled) > len(used) or filled == used[1:]:
             return record
     return top[0]
+
+
+def _starts_header(record: Record) -> bool:
+    return names_labels(record.cells[0].strip())
+
+
+def _could_follow_short_header(header: Record, row: Record) -> bool:
+    """R's header is one name short, and so may a title be, but data comes straight after R's."""
+    is_data = any(is_number(cell) or cell in MISSING for cell in row.cells[1:])
+    return is_data and row.line == header.line + 1
 
 
 def _require_names(header: Record, source: Source) -> None:

@@ -11,7 +11,8 @@ import pandas as pd
 
 from vpcca.cli.layout import is_counter, names_features
 from vpcca.cli.source import Source
-from vpcca.data.labels import is_default
+from vpcca.data import Schema, Views
+from vpcca.data.labels import is_default, listing
 from vpcca.data.stored import is_anndata
 
 SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
@@ -34,6 +35,18 @@ def check_table(table: Any, source: Source, fitted_columns: pd.Index | None) -> 
             raise ValueError(f"its rows are headed {table.index.name!r}. {_ask_layout(source)}")
     elif not _overlap(fitted_columns, table.columns) and _overlap(fitted_columns, table.index):
         raise ValueError(f"its rows are the fit's features. {_ask_layout(source)}")
+
+
+def check_columns(views: Views, schema: Schema, sources: Sequence[Source]) -> None:
+    """Columns that were dropped for the fit are easily forgotten in new files."""
+    for source in sources:
+        fitted, given = schema.views[source.name].columns, views.stored[source.name].columns
+        if fitted is not None and given is not None and len(given) > len(fitted):
+            extra = given.difference(fitted)
+            raise ValueError(
+                f"{source.path} has columns that the fit lacks: {listing(extra)}. Leave each out, "
+                f"as in {source.option('drop', extra[0])}."
+            )
 
 
 def check_across_files(sources: Sequence[Source], tables: Sequence[Any]) -> None:

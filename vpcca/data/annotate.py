@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vpcca.data.stored import is_anndata, is_mudata
+from vpcca.data.stored import gene_names, is_anndata, is_mudata
 from vpcca.data.views import Views
 
 
@@ -49,13 +49,10 @@ def write_back(
         (data.uns, key, {"factors": names, **_summary(fit)}),
     ]
     for name, adata in modalities.items() if hasattr(fit, "loadings_") else ():
-        loadings = np.asarray(fit.loadings_[name])
-        columns = fit.schema_.view(name).columns
-        if isinstance(fit.loadings_[name], pd.DataFrame) and columns is not None:
-            columns = fit.loadings_[name].index
-        entries.append(
-            (adata.varm, f"{key}_loadings", _by_label(loadings, columns, adata.var_names))
-        )
+        view = fit.schema_.view(name)
+        if view.levels is None:  # labels have a loading for each level, which varm cannot hold
+            loadings = _by_label(np.asarray(fit.loadings_[name]), view.columns, gene_names(adata))
+            entries.append((adata.varm, f"{key}_loadings", loadings))
     for slot, name, _ in entries:
         if name in slot and not overwrite:
             raise ValueError(f"The data already has {name!r}. Give another key, or overwrite=True.")
@@ -69,7 +66,7 @@ def _modalities(fit: Any, data: Any, views: Any) -> dict[str, Any]:
     if is_mudata(data):
         found = {name: adata for name, adata in data.mod.items() if name in known}
     else:
-        genes = set(data.var_names)
+        genes = set(gene_names(data))
         named = {name: view.columns for name, view in known.items() if view.columns is not None}
         found = {name: data for name, columns in named.items() if set(columns) == genes}
         if len(found) > 1 and isinstance(views, dict):

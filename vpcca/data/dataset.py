@@ -42,6 +42,11 @@ class Dataset:
         """The views that were given, in the order of the fit."""
         return list(self._views)
 
+    @property
+    def covariates(self) -> Tensor:
+        """The centred design matrix, (rows, n_covariates)."""
+        return self._design[self._locate(ALL)]
+
     def batch(self, rows: Any = ALL) -> Batch:
         """These rows as tensors. They may share memory with the cache, so do not write to them."""
         rows = self._locate(rows)

@@ -146,6 +146,13 @@ def is_mudata(data: Any) -> bool:
     return hasattr(type(data), "update_obs")
 
 
+def gene_names(adata: Any) -> pd.Index:
+    """Gene symbols often repeat, so later ones get a suffix, as from ``var_names_make_unique``."""
+    from anndata.utils import make_index_unique
+
+    return make_index_unique(adata.var_names)
+
+
 def store(name: str, data: Any) -> StoredView:
     """Wrap whatever the user gave as a view. Arrays, maps and CSR matrices are not copied."""
     owner = f"View {name!r}"
@@ -154,7 +161,7 @@ def store(name: str, data: Any) -> StoredView:
     elif isinstance(data, pd.Series):
         view = StoredView(name, _table_values(data.to_frame())[:, 0], data.index, None, data)
     elif is_anndata(data):
-        view = StoredView(name, _array_values(data.X, owner), data.obs_names, data.var_names)
+        view = StoredView(name, _array_values(data.X, owner), data.obs_names, gene_names(data))
     else:
         view = StoredView(name, _array_values(data, owner))
     if 0 in view.values.shape or len(view.values.shape) > 4:
