@@ -87,7 +87,7 @@ def _priors(fit: Any) -> list[tuple[str, str]]:
         given = fit.priors if isinstance(fit.priors, dict) else {}
         return [(site, _describe(prior)) for site, prior in given.items()]
     priors = {site: _describe(prior.given) for site, prior in fit.model_.priors.items()}
-    rows = []
+    rows: list[tuple[str, str]] = []
     for kind in ("phi", "eps", "factors", "loadings", "noise"):
         own = {site: text for site, text in priors.items() if site.partition("_")[0] == kind}
         # The sparse model has one name for the loadings, or noise, of all views.
@@ -106,7 +106,7 @@ def _describe(choice: Any) -> str:
         return getattr(choice, "__name__", type(choice).__name__)
     text = re.sub(r"\d+\.\d+", lambda number: f"{float(number[0]):.4g}", repr(choice))
     text = re.sub(r"torch\.Size\(\[(.*?)\]\)", r"<shape \1>", text).replace(": ", "=")
-    return _cut(" ".join(text.split()).removesuffix("()"))
+    return _cut(" ".join(text.split()).replace("( ", "(").removesuffix("()"))
 
 
 def _cut(text: str) -> str:

@@ -60,7 +60,7 @@ def predictive_check(
         _steps(ax, values[:, seen])
         name += "\nThe end bins hold the tails."
     ax.yaxis.set_major_formatter(style.percent())
-    return style.describe(ax, title, name, "share of cells")
+    return style.describe(ax, title, name, f"share of the values in {len(data):,} rows")
 
 
 def calibration(fit: Any, views: Any, *, covariates: Any = None, ax: Axes | None = None) -> Axes:
@@ -160,7 +160,12 @@ def _bars(ax: Axes, shares: np.ndarray, names: list[str]) -> None:
     band = ax.bar(places, high - low, 0.6, low, fc=style.LIGHT_BLUE, ec=style.LIGHT_BLUE, lw=2)
     ax.use_sticky_edges = False
     (dots,) = ax.plot(places, shares[0], "o", color=style.INK, ms=4)
-    ax.set_ylim(bottom=-0.03 * max(high.max(), shares[0].max()))
+    if len(names) > 4 and shares[0].max() > 0.6:  # as with zeros, which would flatten the rest
+        ax.set_yscale("asinh", linear_width=0.002)
+        ax.set(yticks=[0, 0.01, 0.1, 1], ylim=(-0.0005, 1.2))
+        ax.minorticks_off()
+    else:
+        ax.set_ylim(bottom=-0.03 * max(high.max(), shares[0].max()))
     crowded = style.room_for(names) * len(names) > 4
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     style.name_ticks(ax.xaxis, names, **(slant if crowded else {}))

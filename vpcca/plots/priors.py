@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from pyro import poutine
 from scipy.ndimage import gaussian_filter1d
 
+from vpcca.data import Dataset
 from vpcca.diagnostics.probes import SEED, is_deep, latent_draws, latent_site, position, some_rows
 from vpcca.model.priors import check_names
 from vpcca.plots import style
@@ -37,28 +38,22 @@ def prior_posterior(
     """
     data = some_rows(fit, views, covariates, ROWS)
     site = site or latent_site(fit)
-    if site == latent_site(fit):
-        posterior = latent_draws(fit, data, DRAWS)
-    else:
-        size = fit._latent_width() * (len(data) + (0 if is_deep(fit) else fit._n_cells()))
-        drawn = fit.sample_posterior(data, _affordable(size), random_state=SEED)
-        check_names([site], list(drawn), "site")
-        posterior = np.concatenate(drawn[site].to_numpy())
+    posterior = _posterior_draws(fit, data, site)
     prior, axes, name = _prior_draws(fit, site), dict(fit._site_axes(site)), style.short(site)
     last = next(reversed(axes), "")
     if coordinate is not None and posterior.ndim > 1 and not last.endswith(FEATURE_AXES):
         labels = list(axes.get(last) or range(posterior.shape[-1]))
         chosen = position(coordinate, labels, "coordinate")
         posterior, prior = posterior[..., chosen], prior[..., chosen]
-        name = labels[chosen] if site == latent_site(fit) else f"{name}[{labels[chosen]}]"
-    values, title = (
-        posterior.reshape(len(posterior), -1),
-        f"Prior and posterior of {style.short(site, 34)}",
-    )
+        name = str(labels[chosen]) if site == latent_site(fit) else f"{name}[{labels[chosen]}]"
+    title = f"Prior and posterior of {style.short(site, 34)}"
     # What the model leaves out, such as a constant column, is 0 or NaN in every draw.
-    values, prior = values[:, np.ptp(values, axis=0) > 0], prior[~np.isnan(prior) & (prior != 0)]
+    values = posterior.reshape(len(posterior), -1)
+    values, prior = values[:, np.nan_to_num(values).any(0)], prior[np.nan_to_num(prior) != 0]
     if not values.size:
-        return style.say(ax, title, f"{name} has one fixed value in this fit.")
+        return style.say(ax, title, "The model leaves this coordinate out.")
+    if np.allclose(values, values[0, 0], rtol=1e-4, atol=0):
+        return style.say(ax, title, f"It is a point estimate: {values[0, 0]:.3g}.")
 
     ax = style.panel(ax, width=7.2)
     edges = _edges(prior, values)
@@ -77,6 +72,15 @@ def prior_posterior(
     ax.set_xlim(edges[0], edges[-1])
     style.legend(ax, entries)
     return style.describe(ax, title, name, "density")
+
+
+def _posterior_draws(fit: Any, data: Dataset, site: str) -> np.ndarray:
+    if site == latent_site(fit):
+        return latent_draws(fit, data, DRAWS)
+    size = fit._latent_width() * (len(data) + (0 if is_deep(fit) else fit._n_cells()))
+    drawn = fit.sample_posterior(data, _affordable(size), random_state=SEED)
+    check_names([site], list(drawn), "site")
+    return np.concatenate(drawn[site].to_numpy())
 
 
 def _affordable(size: int) -> int:

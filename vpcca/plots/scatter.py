@@ -33,7 +33,7 @@ def latents(
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Posterior means on two latents, with the 90% posterior regions of up to 25 rows.
+    """Posterior means on two latents, with the 90% posterior regions of some rows.
 
     ``labels`` colours the rows. A Series or dict is matched by row label, an array by position.
     A fit with one latent gives each row's 90% interval, in order of the mean.
@@ -42,15 +42,15 @@ def latents(
     names = list(fit.get_feature_names_out())
     chosen = [position(choice, names, "latent") for choice in ([x, y] if len(names) > 1 else [x])]
     means = np.asarray(fit.transform(data))[:, chosen]
-    few = some_of(len(data), REGIONS)
+    few = some_of(len(data), REGIONS if len(data) > 2 * REGIONS else len(data))
     draws = latent_draws(fit, data.subset(few), DRAWS)[..., chosen]
 
     ax = style.panel(ax, 5.6 + _room_for_key(labels), 4.6)
     if len(chosen) == 1:
         rank = means[:, 0].argsort().argsort()
         colours, entries = _points(ax, np.c_[means, rank], labels)
-        ends = np.quantile(draws[..., 0], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-        ax.hlines(rank[few], *ends, colors=colours[few], alpha=0.5, lw=0.8)
+        low, high = np.quantile(draws[..., 0], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
+        ax.hlines(rank[few], low, high, colors=colours[few], alpha=0.5, lw=0.8)
         y_name = "rows, in order"
     else:
         colours, entries = _points(ax, means, labels)
@@ -128,13 +128,15 @@ def _points(
     """Draw the rows, and give each one's colour and the entries of a legend."""
     dots: dict[str, Any] = {"s": np.clip(6000 / len(points), 5, 26), "lw": 0, "alpha": 0.85}
     colours = to_rgba_array([style.BLUE if labels is None else style.GREY] * len(points))
+    x, y = points.T
     if labels is None:
-        ax.scatter(*points.T, color=style.BLUE, **dots)
+        ax.scatter(x, y, color=style.BLUE, **dots)
         return colours, []
-    known, entries = labels.notna().to_numpy(), []
+    known = labels.notna().to_numpy()
+    entries: list[tuple[Artist, str]] = []
     if _is_measurement(labels):
         values = labels[known].to_numpy(float)
-        drawn = ax.scatter(*points[known].T, c=values, cmap="viridis", **dots)
+        drawn = ax.scatter(x[known], y[known], c=values, cmap="viridis", **dots)
         colours[known] = drawn.to_rgba(values)
         style.colour_bar(ax, drawn, _title(labels))
     else:
@@ -142,11 +144,13 @@ def _points(
         codes = level_codes(labels, classes)
         for code, name in enumerate(style.short_names(classes)):
             colour, marker = style.colour_and_marker(code)
-            ax.scatter(*points[codes == code].T, color=colour, marker=marker, **dots)
+            ax.scatter(x[codes == code], y[codes == code], color=colour, marker=marker, **dots)
             colours[codes == code] = to_rgba_array(colour)
             entries.append((Line2D([], [], color=colour, marker=marker, ls=""), name))
     if not known.all():
-        ax.scatter(*points[~known].T, color=style.GREY, marker="x", s=dots["s"], lw=0.6, zorder=0.9)
+        ax.scatter(
+            x[~known], y[~known], color=style.GREY, marker="x", s=dots["s"], lw=0.6, zorder=0.9
+        )
         entries.append((Line2D([], [], color=style.GREY, marker="x", ls=""), "no label"))
     return colours, entries
 

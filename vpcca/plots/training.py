@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from sklearn.utils.validation import check_is_fitted
 
+from vpcca.diagnostics.probes import is_deep
 from vpcca.plots import style
 
 CURVES = {
@@ -23,11 +24,14 @@ FIRST_STEPS = 0.05  # the share of the steps that may fall below the axes
 
 def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
     """The objective at each epoch or sweep. ``fit`` may also be the records of a running fit."""
+    title = "Training"
     if isinstance(fit, list | pd.DataFrame):
         history = pd.DataFrame(fit)
     else:
         check_is_fitted(fit)
         history = fit.history_
+        if is_deep(fit) and "held_out_elbo" in history and fit.guide_.is_linear:
+            title += " (set aside: the fit kept its linear start)"
     history = history.set_axis(range(1, len(history) + 1))
     curves = history.filter(list(CURVES)).dropna(axis=1, how="all")
     if curves.empty:
@@ -46,9 +50,7 @@ def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.ticklabel_format(axis="y", useOffset=False)
     style.legend(ax, entries)
-    return style.describe(
-        ax, "Training", "step (an epoch, a sweep or a block of updates)", "nats a row"
-    )
+    return style.describe(ax, title, "step (an epoch, a sweep or a block of updates)", "nats a row")
 
 
 def _zoom_past_the_start(ax: Axes, curves: pd.DataFrame) -> None:
