@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from vpcca.data import Views, ViewSchema
 from vpcca.data.labels import listing, plain
-from vpcca.estimators.base import MultiViewEstimator
+from vpcca.estimators.base import SCORE_DRAWS, MultiViewEstimator
 from vpcca.metrics import cross_view_errors
 from vpcca.model.likelihoods import Categorical
 
@@ -30,6 +30,7 @@ def compare(
     covariates: Any = None,
     *,
     by: Measure = "log_likelihood",
+    n_draws: int = SCORE_DRAWS,
 ) -> pd.DataFrame:
     """Rank fits on rows that none of them was trained on.
 
@@ -41,12 +42,15 @@ def compare(
         The held-out rows. Each fit is given the covariates that it was fitted with.
     by
         ``"cross_view_error"`` ranks by that, and leaves the log-likelihood out.
+    n_draws
+        Of a log-likelihood that is importance-sampled. Too few make it low, which no standard
+        error shows, so raise this before you trust a small gap.
 
     Returns
     -------
     A table with the best fit first. ``log_likelihood`` is the mean over rows, and higher is better.
     ``cross_view_error`` is the mean of `vpcca.metrics.cross_view_errors` over views, and lower is
-    better; it needs two views. ``difference`` and ``error_difference`` are their gaps from the first
+    better; it needs two views. ``difference`` and ``error_difference`` are the gaps from the first
     fit's, and each ``_se`` is that gap's standard error, paired by row.
 
     Raises
@@ -71,20 +75,25 @@ def compare(
             stacklevel=2,
         )
 
-    scores = {name: row_scores(fit, views, by) for name, fit in fits.items()}
+    scores = {name: row_scores(fit, views, by, n_draws) for name, fit in fits.items()}
     means = pd.Series({name: rows[by].mean().mean() for name, rows in scores.items()})
     order = means.sort_values(ascending=by == "cross_view_error", kind="stable").index
     return paired_table({name: scores[name] for name in order})
 
 
-def row_scores(fit: MultiViewEstimator, views: Views, by: Measure = "log_likelihood") -> RowScores:
+def row_scores(
+    fit: MultiViewEstimator,
+    views: Views,
+    by: Measure = "log_likelihood",
+    n_draws: int = SCORE_DRAWS,
+) -> RowScores:
     """Each row's log-likelihood and cross-view errors. A row with no cell counts for nothing."""
     views = _with_own_covariates(fit, views)
     scores: RowScores = {}
     if by == "log_likelihood":
         data = fit.schema_.read(views)
         has_cells = np.any([data.present(view) for view in views], axis=0)
-        scores[by] = pd.DataFrame(fit.score_samples(data)[has_cells])
+        scores[by] = pd.DataFrame(fit.score_samples(data, n_draws=n_draws)[has_cells])
         if not np.isfinite(scores[by]).all(axis=None):
             raise ValueError(f"{fit!r} finds some of these rows impossible.{OTHER_WAY}")
     if by == "cross_view_error" or len(views.names) > 1:

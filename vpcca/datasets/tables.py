@@ -37,7 +37,7 @@ def nutrimouse() -> LabelledTables:
 
 
 def mfeat() -> LabelledTables:
-    """Six descriptions of 2,000 handwritten digits (van Breukelen et al. 1998), sorted by ``digit``.
+    """Six views of 2,000 handwritten digits (van Breukelen et al. 1998), sorted by ``digit``.
 
     The views are ``"fourier"`` (76 columns), ``"profiles"`` (216), ``"karhunen_loeve"`` (64),
     ``"pixels"`` (240, which make a 16 × 15 picture), ``"zernike"`` (47) and ``"morphology"`` (6).
