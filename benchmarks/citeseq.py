@@ -28,7 +28,6 @@ def load_cells():
             )
             for view, names in [("rna", "gene_names"), ("protein", "protein_names")]
         }
-    modalities["rna"].var_names_make_unique()
     with mudata.set_options(pull_on_update=False):
         return mudata.MuData(modalities)
 

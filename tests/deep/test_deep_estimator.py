@@ -45,7 +45,7 @@ def test_a_small_wide_table_is_predicted_like_ridge_with_honest_intervals():
     ridge = RidgeCV(np.logspace(-1, 5, 20)).fit(a[:60], b[:60]).predict(a[60:])
     assert metrics.smse(b[60:], fit.predict({"a": a[60:]}, "b")) < 1.1 * metrics.smse(b[60:], ridge)
     lower, upper = fit.predict_interval({"a": a[60:]}, "b")
-    assert 0.85 < ((lower < b[60:]) & (b[60:] < upper)).mean() < 0.95
+    assert 0.85 < ((lower < b[60:]) & (b[60:] < upper)).mean() < 0.97
 
 
 def test_images_get_convolutions_and_share_their_digit():

@@ -27,7 +27,8 @@ HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
 SAMPLE_ROWS, SAMPLE_CELLS = 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
-WARM_SHARE, WARM_PACE = 1 / 8, 1 / 3  # of the first fit's epochs and learning rate
+WARM_SHARE, WARM_PACE = 1 / 8, 1 / 4  # of the first fit's epochs and learning rate
+LINEAR_PACE = 1 / 2  # of the learning rate, from a linear start
 FEW_ROWS = 100  # below this, the held-out rows are too few to show any gain
 HELD_OUT_WORTH = 8.0  # over the row count: the squared error that holding rows out costs
 
@@ -64,15 +65,22 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
     n_shared = choose_n_shared(settings, data.schema, len(data))
     training, held_out = _split(data)
     guide = started(settings, training, n_shared)
-    outcome = _train(settings, guide, training, held_out, _epochs(settings, training), 1.0, monitor)
+    linear, epochs = starts_linear(settings, data.schema), _epochs(settings, training)
+    pace = LINEAR_PACE if linear else 1.0
+    outcome = _train(settings, guide, training, held_out, epochs, pace, monitor)
+    gain = outcome.gain
+    if outcome.stopped_early:
+        # The best epoch came at a high learning rate, so it has yet to settle.
+        epochs = min(len(monitor.records) // 4, epochs - len(monitor.records))
+        gain += _train(settings, guide, training, held_out, epochs, pace / 4, monitor).gain
     guide.epochs_run += len(monitor.records)
 
     # On few rows, the linear start from all of them beats a small gain that cost some of them.
     model = guide.model
     exact = all(layout.likelihood.continuous for layout in model.layouts.values())
-    if starts_linear(settings, data.schema) and exact and not monitor.interrupted:
+    if linear and exact and not monitor.interrupted:
         per_error = settings.agreement * prediction_weight(model) * len(model.views)
-        if len(data) < FEW_ROWS or outcome.gain < per_error * HELD_OUT_WORTH / len(data):
+        if len(data) < FEW_ROWS or gain < per_error * HELD_OUT_WORTH / len(data):
             guide = started(settings, data, n_shared)
             guide.linear_checksum += _checksum(data)
             return guide, _train_priors_alone(settings, guide, data, monitor)

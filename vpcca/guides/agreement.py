@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from vpcca.guides.cca import lemma_1
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, Observed
 from vpcca.model.deep import DeepModel
 
 CELL_WEIGHT = 1 / 30  # of one cell's squared error, against the latent penalty
+CALIBRATION = 0.1  # of the draws' spread, against the squared error
 THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
 ONE_FACTOR_STEPS = 12
@@ -65,13 +66,28 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
         present = present * (whole_row | (torch.rand_like(present) > 0.5))
     rho = model.correlations
     others = 1 - torch.eye(len(rho), device=rho.device)[:, None, :, None]
-    phi, _ = lemma_1(means, rho.sqrt() * present * others, 1 / (1 - rho))
+    phi, s = lemma_1(means, rho.sqrt() * present * others, 1 / (1 - rho))
     for view in tables:
         m, layout, observed = model.views.index(view), model.layouts[view], batch.views[view]
-        predictor, _ = model.decoders[view](model.padded(rho[m].sqrt() * phi[m]), batch.covariates)
+        z = model.padded(rho[m].sqrt() * phi[m])
+        predictor, noise = model.decoders[view](z, batch.covariates)
         misfit = layout.likelihood.deviance(predictor, observed)
         total = total + (misfit * observed.present).mean() / layout.n_features
+        if model.training and layout.likelihood.continuous:
+            spread = (1 - model.padded(rho[m] * (1 - s[m]))).sqrt()
+            drawn, _ = model.decoders[view](z + spread * torch.randn_like(z), batch.covariates)
+            total = total + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
     return total * prediction_weight(model)
+
+
+def _miscalibration(predictor: Tensor, drawn: Tensor, noise: Tensor, observed: Observed) -> Tensor:
+    """How far the spread of cross-view draws is from the real error, in units of that error.
+
+    Training on the error alone makes decoders steeper, and so intervals too wide.
+    """
+    variance = observed.masked((drawn - predictor) ** 2 + noise.detach() ** 2).mean() + 1e-6
+    error = observed.masked((observed.values - predictor.detach()) ** 2).mean() + 1e-6
+    return error * (variance / error).log() ** 2
 
 
 def prediction_weight(model: DeepModel) -> float:

@@ -23,7 +23,7 @@ RIDGES = np.logspace(-2.5, 2, 19)
 FILLING_ROUNDS = 6
 REFINING_STEPS = 120
 SELF_WEIGHT = 0.1  # of a view's reconstruction from its own latents, against its prediction
-COLLINEARITY = 0.01  # the ridge of a decoder, whose view may have fewer columns than φ
+COLLINEARITY = 0.04  # the ridge of a decoder, whose view may have fewer columns than φ
 
 
 class Principal(NamedTuple):

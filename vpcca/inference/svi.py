@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,6 +41,7 @@ class Schedule(NamedTuple):
 
 class Outcome(NamedTuple):
     converged: bool
+    stopped_early: bool
     gain: float  # of the held-out objective over its value before the first step
 
 
@@ -57,7 +59,8 @@ def train(
     optimiser = _optimiser(pair)
     first = _validate(guide, held_out).get("held_out_objective", -math.inf)
     best = _Checkpoint(pair, first)
-    with monitor.stage("epochs", schedule.epochs) as note:
+    with monitor.stage("epochs", schedule.epochs) as note, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Encountered NaN")  # handled below
         for epoch in range(schedule.epochs):
             elbos = []
             with mode(pair.values(), training=True):
@@ -83,7 +86,8 @@ def train(
             if stalled := epoch - best.epoch > max(PATIENCE * schedule.epochs, 3):
                 break
     best.restore()
-    return Outcome(not recoveries and (stalled or best.has_levelled()), best.score - first)
+    converged = not recoveries and (stalled or best.has_levelled())
+    return Outcome(converged, stalled, best.score - first)
 
 
 def train_only(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 WIDE, NARROW = 256, 64
+HIDDEN_DROPOUT = 0.1
 LINEAR_PACE = 0.1  # at full pace, the noise of Adam's steps would spoil a good linear map
 SMALL_NETWORK = 50_000  # weights; below this, casting to bfloat16 costs more than it saves
 
@@ -32,6 +33,7 @@ class Dense(nn.Module):
             nn.SiLU(),
             nn.Linear(width, width),
             nn.SiLU(),
+            nn.Dropout(HIDDEN_DROPOUT),
             last,
         )
 
