@@ -98,6 +98,23 @@ def test_latents_that_are_cut_off_from_the_views_have_collapsed(deep, n_cut, sta
     assert found.checks["latents"].status == status
 
 
+def test_a_view_whose_private_latents_are_unused_is_named(deep):
+    def with_private_means(size):
+        def change(_, __, output):
+            mean, scale, *rest = output
+            mean = torch.cat([mean[:, :2], size * mean[:, :2]], 1)
+            return mean, torch.ones_like(scale), *rest
+
+        return change
+
+    fit = copy.deepcopy(deep)
+    fit.guide_.encoders["left"].register_forward_hook(with_private_means(100))
+    fit.guide_.encoders["right"].register_forward_hook(with_private_means(0))
+    found = vpcca.diagnose(fit, TEST[:12])
+    assert_allclose(found.private, [[1, 0], [1, 0]], atol=0.01)
+    assert "All have collapsed in 'right'." in found.checks["private"].message
+
+
 def test_one_row_is_not_taken_for_a_collapse(sparse):
     assert vpcca.diagnose(sparse, TEST[:1]).checks["latents"].status == "skipped"
 

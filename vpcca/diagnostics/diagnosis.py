@@ -15,7 +15,7 @@ from torch import Tensor
 from vpcca.data import Dataset
 from vpcca.diagnostics import verdicts
 from vpcca.diagnostics.coverage import across_views, coverage_table, predictive_ranks
-from vpcca.diagnostics.latents import information
+from vpcca.diagnostics.latents import information, private_information
 from vpcca.diagnostics.pareto import pareto_k
 from vpcca.diagnostics.probes import SEED, is_deep, is_published, some_of, some_rows
 from vpcca.diagnostics.verdicts import Check
@@ -37,6 +37,8 @@ class Diagnosis:
         The status and message of each check, by its name.
     latents
         The share of each latent's variance that lies between rows. Under 0.01 it has collapsed.
+    private
+        The same of a deep fit's private latents, by view. It is empty for a sparse fit.
     coverage
         By view: the share of hidden cells inside their 90% intervals, and its standard error.
     ranks
@@ -49,6 +51,7 @@ class Diagnosis:
 
     checks: dict[str, Check]
     latents: pd.Series
+    private: pd.DataFrame
     coverage: pd.DataFrame
     ranks: dict[str, np.ndarray]
     pareto_k: pd.Series | None
@@ -84,6 +87,7 @@ def diagnose(fit: Any, views: Any, covariates: Any = None) -> Diagnosis:
     if not seen.any():
         raise ValueError("Every cell of these rows is missing, so there is nothing to check.")
     latents = information(fit, data.subset(seen))
+    private = private_information(fit, data)
     ranks = predictive_ranks(fit, data)
     coverage = coverage_table(ranks, verdicts.LEVEL)
     k, drift = _weigh(fit, data, np.flatnonzero(seen))
@@ -91,11 +95,12 @@ def diagnose(fit: Any, views: Any, covariates: Any = None) -> Diagnosis:
     checks = {
         "convergence": verdicts.convergence(fit),
         "latents": verdicts.collapse(fit, latents, int(seen.sum())),
+        **({} if private.empty else {"private": verdicts.private_collapse(private)}),
         "coverage": verdicts.intervals(coverage, across_views(fit, data)),
         "Pareto k": verdicts.importance_weights(fit, k, drift),
         **({} if r_hat is None else {"R-hat": verdicts.mixing(r_hat, fit.history_)}),
     }
-    return Diagnosis(checks, latents, coverage, ranks, k, r_hat)
+    return Diagnosis(checks, latents, private, coverage, ranks, k, r_hat)
 
 
 def _r_hat(fit: Any) -> pd.Series | None:

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from vpcca.data import Dataset, Views
-from vpcca.diagnostics.probes import enough_rows, is_deep, latent_draws, some_of
+from vpcca.diagnostics.probes import SEED, enough_rows, is_deep, latent_draws, rows_with, some_of
 
 DRAWS, DRAWN_ROWS, FEWEST_PAIRS, COLUMNS = 50, 500, 5, 1000
+FEWEST_TO_JUDGE = 10  # rows, to tell whether a latent varies between them
 
 
 def information(fit: Any, data: Dataset) -> pd.Series:
@@ -27,6 +28,20 @@ def information(fit: Any, data: Dataset) -> pd.Series:
     return pd.Series(
         share, pd.Index(fit.get_feature_names_out(), name="latent"), name="information"
     )
+
+
+def private_information(fit: Any, data: Dataset) -> pd.DataFrame:
+    """The same of a deep fit's private latents, as latents by views. A sparse fit gives no rows."""
+    table = {}
+    for view in data.names if is_deep(fit) else ():
+        rows = rows_with(data, view, width=1)
+        if len(rows) >= FEWEST_TO_JUDGE:
+            with fit._drawing(SEED):
+                encoding = fit.guide_.encode(rows.batch().to(fit._device))
+            own = np.s_[:, fit.model_.views.index(view), fit.model_.n_shared :]
+            mean, scale = encoding.mean[own].cpu().numpy(), encoding.scale[own].cpu().numpy()
+            table[view] = mean.var(0) / (mean.var(0) + (scale**2).mean(0))
+    return pd.DataFrame(table)
 
 
 def pair_correlations(fit: Any, views: Any, covariates: Any = None) -> pd.DataFrame:

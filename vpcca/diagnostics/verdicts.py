@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 
 from vpcca.data.labels import listing
+from vpcca.diagnostics.latents import FEWEST_TO_JUDGE
 from vpcca.diagnostics.probes import is_deep, is_published
 from vpcca.inference.sparse.nuts import GOOD_R_HAT
 
 LEVEL, COVERAGE_SLACK = 0.9, 0.05
-COLLAPSED, FEWEST_ROWS = 0.01, 10
+COLLAPSED = 0.01
 HIGH_K, HIGH_K_SHARE, LARGE_DRIFT = 0.7, 0.1, 1.0
 
 
@@ -35,8 +36,8 @@ def convergence(fit: Any) -> Check:
 def collapse(fit: Any, information: pd.Series, n_rows: int) -> Check:
     if not is_deep(fit) and not fit.active_.any(axis=None):
         return Check("warning", "No factor is active: the fit takes the data for noise.")
-    if n_rows < FEWEST_ROWS:
-        return Check("skipped", f"This needs at least {FEWEST_ROWS} rows.")
+    if n_rows < FEWEST_TO_JUDGE:
+        return Check("skipped", f"This needs at least {FEWEST_TO_JUDGE} rows.")
     collapsed = information.index[information < COLLAPSED]
     if collapsed.empty and not is_deep(fit) and _is_at_limit(fit):
         return Check(
@@ -50,6 +51,19 @@ def collapse(fit: Any, information: pd.Series, n_rows: int) -> Check:
         "note",
         f"{len(collapsed)} of {len(information)} have collapsed and say nothing about a row: "
         f"{listing(collapsed, 3)}. Use the others.",
+    )
+
+
+def private_collapse(information: pd.DataFrame) -> Check:
+    in_use = (information >= COLLAPSED).sum()
+    counts = " to ".join(dict.fromkeys(map(str, (in_use.min(), in_use.max()))))
+    found = f"Views use {counts} of their {len(information)} private latents."
+    if in_use.all():
+        return Check("ok", found)
+    return Check(
+        "note",
+        f"{found} All have collapsed in {listing(in_use.index[in_use == 0])}. If there is more "
+        "than noise of its own in such a view, the fit has missed it.",
     )
 
 
