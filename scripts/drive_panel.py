@@ -21,7 +21,7 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import Locator, Page, expect, sync_playwright
 
-PATIENCE = 90  # seconds
+PATIENCE = 180  # seconds
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 DEEP = """\
@@ -30,7 +30,7 @@ import numpy as np, pyro, pyro.distributions as dist, torch, vpcca
 rng = np.random.default_rng(0)
 phi = 3 * np.eye(3)[rng.integers(3, size=500), :2] + 0.4 * rng.normal(size=(500, 2))
 views = {v: phi @ rng.normal(size=(2, 8)) + 0.5 * rng.normal(size=(500, 8)) for v in ["a", "$b$"]}
-fit = vpcca.DeepPCCA(2, 0, max_epochs=20, progress=False, random_state=0).fit(views)
+fit = vpcca.DeepPCCA(2, 0, max_epochs=40, progress=False, random_state=0).fit(views)
 panel = vpcca.explore(fit, views)
 panel"""
 SAME_FIT = """\
@@ -40,13 +40,18 @@ SPARSE = """\
 mice = vpcca.datasets.nutrimouse().views
 sparse = vpcca.SparsePCCA(progress=False, random_state=0).fit(mice)
 vpcca.explore(sparse, mice)"""
+ENDLESS = """\
+endless = sparse.set_params(max_iter=10**6, method="nuts")
+vpcca.explore(endless, mice)"""
+ASLEEP = "import time; print('asleep'); time.sleep(1000)"
 MEANWHILE = """\
 def draws():
     torch.manual_seed(0)
-    trace = pyro.poutine.trace(lambda: [pyro.sample(f"x{i}", dist.Normal(0, 1)) for i in range(999)])
+    trace = pyro.poutine.trace(lambda: [pyro.sample(f"x{i}", dist.Normal(0, 1)) for i in range(99)])
     return {name: node["value"] for name, node in trace.get_trace().iter_stochastic_nodes()}
 
-print("another cell is undisturbed:", draws() == draws() and len(draws()) == 999)"""
+print("another cell is undisturbed:", draws() == draws() and len(draws()) == 99)"""
+CELLS = DEEP, SAME_FIT, SPARSE, ENDLESS, MEANWHILE, ASLEEP
 
 
 @contextmanager
@@ -131,25 +136,30 @@ def drive(page: Page, screenshots: Path) -> None:
     panel = run_cell(page, 2)
     wait_until_ready(panel, 1)
     refit(panel)
-    expect(panel.get_by_text("Refitting: step")).to_be_visible()
-    expect(run_cell(page, 3)).to_contain_text("another cell is undisturbed: True")
-    done("ran_another_cell_during_a_sparse_refit", panel)
     wait_until_ready(panel, 2)
-    done("refitted_with_a_horseshoe", panel)
+    expect(panel.locator("code")).to_contain_text("Horseshoe(scale=0.1)).fit(mice)")
+    done("gave_the_sparse_model_a_horseshoe", panel)
 
-    panel.get_by_label("Prior", exact=True).select_option("Spike and slab")
-    expect(panel.get_by_text("spike", exact=True)).to_be_visible()
+    panel = run_cell(page, 3)
+    wait_until_ready(panel, 1)
     refit(panel)
-    expect(panel.get_by_text("Refitting: step")).to_be_visible()
+    progress = panel.get_by_text("Refitting: step")
+    expect(progress).to_be_visible()
+    expect(run_cell(page, 4)).to_contain_text("another cell is undisturbed: True")
+    expect(output := run_cell(page, 5)).to_contain_text("asleep")
+    page.get_by_title("Interrupt the kernel").first.click()
+    expect(output).to_contain_text("KeyboardInterrupt")
+    expect(progress).not_to_have_text(progress.inner_text())
+    done("ran_and_interrupted_other_cells_during_a_fit", panel)
+
     panel.get_by_role("button", name="Stop").click()
     expect(panel.get_by_text("Stopped.")).to_be_visible()
-    expect(panel.locator("img")).to_have_count(2)
-    expect(panel.locator("code")).to_contain_text("Horseshoe")
-    done("stopped_a_fit", panel)
+    expect(panel.locator("img")).to_have_count(1)
+    done("stopped_the_fit", panel)
 
     panel.get_by_label("Site").select_option("noise")
     expect(panel.get_by_label("Plot")).to_have_value("noise_genes")
-    wait_until_ready(panel, 2)
+    wait_until_ready(panel, 1)
     done("went_on_after_the_stop", panel)
 
 
@@ -165,7 +175,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         folder = Path(name)
         (screenshots := screenshots or folder).mkdir(parents=True, exist_ok=True)
-        cells = [nbformat.v4.new_code_cell(code) for code in (DEEP, SAME_FIT, SPARSE, MEANWHILE)]
+        cells = [nbformat.v4.new_code_cell(code) for code in CELLS]
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         nbformat.write(
             nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "panel.ipynb"

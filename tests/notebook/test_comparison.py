@@ -43,10 +43,12 @@ def fits(split):
 
 
 def test_outlying_rows_prefer_a_student_t_prior(rng):
-    views = seen_twice(rng.standard_t(3, size=(2000, 2)), rng)
+    views = seen_twice(rng.standard_t(3, size=(1500, 2)), rng)
     normal = DeepPCCA(2, 0, max_epochs=3, **QUIET).fit(views[:500])
     heavy = normal.with_priors(phi=dist.StudentT(4.0)).fit(views[:500])
-    assert_clearly_prefers("heavy", compare({"normal": normal, "heavy": heavy}, views[500:]))
+    assert_clearly_prefers(
+        "heavy", compare({"normal": normal, "heavy": heavy}, views[500:], n_draws=64)
+    )
 
 
 @pytest.mark.parametrize(

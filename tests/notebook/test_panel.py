@@ -120,6 +120,15 @@ def test_the_published_model_is_refitted_with_no_score(split):
     assert panel._pictures.value.count("<img") == 2
 
 
+def test_a_fit_that_cannot_be_scored_is_kept(split):
+    views = split[0]
+    rare = np.where(np.random.default_rng(0).permutation(150) == 0, "rare", "usual")  # held out
+    fit = SparsePCCA(**QUIET).fit(views, covariates=rare)
+    panel = explore(fit, views, rare).refit("loadings", "ARD", rate=0.1).wait()
+    assert panel.fit.priors == {"loadings": vpcca.priors.ARD(rate=0.1)}
+    assert "This fit has no score." in panel._pictures.value
+
+
 def test_training_rows_are_refused_as_held_out(sparse, split):
     with pytest.raises(ValueError, match="rows that the fit trained on"):
         explore(sparse, split[0], held_out=split[0])

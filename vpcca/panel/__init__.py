@@ -42,7 +42,7 @@ def explore(
     # The line of code uses the caller's own names, or it might train on other rows.
     variables = sys._getframe(1).f_locals
     names = Names(
-        _name_of(fit, variables, "fit"),
+        _name_of(fit, variables, "original_fit"),
         _name_of(views, variables, "training_views"),
         None if covariates is None else _name_of(covariates, variables, "training_covariates"),
     )

@@ -18,8 +18,11 @@ from vpcca.plots.style import BLUE, GREY
 RED = "#D55E00"
 CLEAR = 2  # standard errors
 SKETCH_WIDTH, SKETCH_HEIGHT, SKETCH_REACH = 240, 72, 6
-HEADINGS = {"log_likelihood": "Held-out log-likelihood", "cross_view_error": "Cross-view error"}
-CELL = "padding: 2px 18px 2px 0; text-align: left; line-height: 1.4"
+HEADINGS = {"log_likelihood": "Log-likelihood", "cross_view_error": "Cross-view error"}
+CELL = "padding: 2px 14px 2px 0; text-align: left; line-height: 1.4; overflow-wrap: break-word"
+CARD = (
+    "flex: 1 1 300px; max-width: 430px; padding: 6px; border-radius: 4px; overflow-wrap: anywhere"
+)
 
 
 def note(text: str, is_error: bool = False) -> str:
@@ -39,18 +42,21 @@ def code(text: str) -> str:
 def score_table(trials: Trials, chosen: int) -> str:
     scores = trials.scores()
     measures = [measure for measure in HEADINGS if measure in scores]
-    headings = ["Fit", "Priors", "Refit"]
+    headings = ["Fit", "Priors", "Time"]
     headings += [text for measure in measures for text in (HEADINGS[measure], "Against fit 0")]
     rows = ["".join(f'<th style="{CELL}">{heading}</th>' for heading in headings)]
     for number, trial in enumerate(trials):
-        seconds = "" if trial.seconds is None else f"{trial.seconds:.1f}&nbsp;s"
+        seconds = "" if trial.seconds is None else f"{trial.seconds:.1f} s"
         cells = [str(number), plain(trial.label), seconds]
-        for measure in measures:
+        for measure in measures if number in scores.index else ():
             found = scores.loc[number]
             cells += [f"{found[measure]:,.3f}", _gap(found, measure) if number else ""]
         weight = "bold" if number == chosen else "normal"
-        rows.append("".join(f'<td style="{CELL}; font-weight: {weight}">{c}</td>' for c in cells))
-    explained = f" Gaps are ± one standard error, and clear beyond {CLEAR}." * (len(scores) > 1)
+        styles = [f"{CELL}; font-weight: {weight}; white-space: nowrap"] * len(cells)
+        styles[1] += "; white-space: normal"
+        pairs = zip(styles, cells, strict=True)
+        rows.append("".join(f'<td style="{style}">{cell}</td>' for style, cell in pairs))
+    explained = f" A gap is clear beyond {CLEAR} standard errors (±)." * (len(scores) > 1)
     table = "".join(f"<tr>{row}</tr>" for row in rows)
     return f"<table>{table}</table>{note(trials.scoring + explained)}"
 
@@ -81,11 +87,12 @@ def sketch(choice: Choice) -> str:
 
 def _gap(scores: pd.Series, measure: str) -> str:
     gap, error = scores[GAPS[measure]], scores[f"{GAPS[measure]}_se"]
-    if abs(gap) < 5e-4:
+    if abs(gap) + error < 1e-4:
         return "the same"
+    digits = 2 if error > 0.1 else 3 if error > 0.002 else 4
     verdict = "better" if (gap > 0) == (measure == "log_likelihood") else "worse"
     clear = abs(gap) > CLEAR * error
-    return f"{gap:+,.3f}&nbsp;±&nbsp;{error:,.3f} {verdict if clear else 'unclear'}"
+    return f"{gap:+,.{digits}f} ± {error:,.{digits}f} {verdict if clear else 'unclear'}"
 
 
 def _card(number: int, trial: Trial, is_chosen: bool, shown: Shown) -> str:
@@ -96,9 +103,10 @@ def _card(number: int, trial: Trial, is_chosen: bool, shown: Shown) -> str:
     else:
         body = note(picture)
     warnings = trial.warnings or ["This fit has not converged."] * (not trial.fit.converged_)
+    warnings = [text for text in (*warnings, trial.no_score) if text]
     border = f"2px solid {BLUE}" if is_chosen else f"2px solid {GREY}44"
     return (
-        f'<div style="width: 430px; padding: 6px; border: {border}; border-radius: 4px">'
+        f'<div style="{CARD}; border: {border}">'
         f'<div style="line-height: 1.4"><b>Fit {number}</b> {plain(trial.label)}</div>'
         f"{body}{''.join(note(warning, is_error=True) for warning in warnings)}</div>"
     )

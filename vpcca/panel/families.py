@@ -73,13 +73,15 @@ LOADINGS = {
     "Spike and slab": Family(
         priors.SpikeAndSlab,
         {"spike": Parameter(0.03, 1e-3, 0.5)},
-        "Each loading is on or off. spike is the width of an off one, against an on one's.",
+        "Each loading is on or off. Those that are off are spike times as wide.",
     ),
     "ARD": Family(priors.ARD, COLUMN_PRECISION, "The default. Switches whole factors off by view."),
     "Non-negative": Family(priors.NonNegative, COLUMN_PRECISION, "ARD with no negative loading."),
 }
 NOISE = {
-    "Half-normal": Family(dist.HalfNormal, {"scale": PLACED["scale"]}, "Allows very little noise."),
+    "Half-normal": Family(
+        dist.HalfNormal, {"scale": PLACED["scale"]}, "Lets a feature's noise be close to zero."
+    ),
     "Half-Cauchy": Family(dist.HalfCauchy, {"scale": PLACED["scale"]}, "Allows almost any noise."),
     "Log-normal": Family(dist.LogNormal, PLACED, "Keeps the noise near exp(loc)."),
     "Gamma precision": Family(

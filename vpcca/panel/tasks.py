@@ -20,7 +20,7 @@ from vpcca.model.priors import PriorChoice
 from vpcca.panel.worker import Report
 
 REPORT_SECONDS = 0.1
-PICTURE_INCHES, PICTURE_DPI = (4.9, 2.6), 110
+PICTURE_INCHES, PICTURE_DPI = (4.3, 2.5), 120
 
 
 class Trained(NamedTuple):

@@ -15,6 +15,7 @@ from vpcca.comparison import RowScores, check_scorable, paired_table, was_traine
 from vpcca.data import Views
 from vpcca.data.labels import listing
 from vpcca.estimators.base import MultiViewEstimator
+from vpcca.model.priors import PriorChoice
 from vpcca.panel import tasks
 from vpcca.panel.families import Choice
 from vpcca.panel.worker import Job
@@ -41,6 +42,7 @@ class Trial:
     seconds: float | None = None
     warnings: list[str] = field(default_factory=list)
     scores: RowScores | None = None
+    no_score: str = ""  # why there is none
     pictures: dict[Shown, bytes | str] = field(default_factory=dict)  # a PNG, or why there is none
 
     @property
@@ -79,23 +81,16 @@ class Trials(list[Trial]):
 
     def score_first(self, job: Job) -> None:
         """Score the given fit, if that needs no training."""
-        if self._twin_rows is None and self[0].scores is None:
-            self[0].scores = self._score(job, self[0].fit)
+        if self._twin_rows is None:
+            self._score(job, self[0])
 
     def refit(self, job: Job, changes: Mapping[str, Choice]) -> Trial:
-        """A new trial. It is not yet in the list, so a job that is stopped later leaves none."""
-        priors = {site: choice.prior() for site, choice in changes.items()}
-        fit, seconds, warnings = job.call(tasks.train, "Refitting", self[0].fit, priors, self.views)
-        scored = fit
-        self.score_first(job)
-        if self._twin_rows is not None and self._twin is None:
-            stage = "Fitting a twin of the first fit, to score"
-            twin = job.call(tasks.train, stage, self[0].fit, None, self._twin_rows).fit
-            self[0].scores, self._twin = self._score(job, twin), twin
-        if self._twin is not None and self._held_out is not None:
-            stage = "Refitting the twin, to score"
-            scored = job.call(tasks.train, stage, self._twin, priors, self._twin_rows).fit
-        return Trial(fit, changes, seconds, warnings, self._score(job, scored))
+        """A new trial, scored. It is not yet in the list, so a stopped job leaves none."""
+        trained = job.call(tasks.train, "Refitting", self[0].fit, _priors(changes), self.views)
+        trial = Trial(trained.fit, changes, trained.seconds, trained.warnings)
+        self._score(job, self[0])
+        self._score(job, trial)
+        return trial
 
     def draw(self, job: Job, trial: Trial, shown: Shown) -> None:
         if shown not in trial.pictures:
@@ -123,6 +118,7 @@ class Trials(list[Trial]):
 
     def _hold_out(self, held_out: Views) -> None:
         fit = self[0].fit
+        fit.schema_.read(held_out)
         if was_trained_on(fit, held_out):
             raise ValueError("held_out holds the rows that the fit trained on. Give other rows.")
         ours, theirs = self.views.index, held_out.index
@@ -147,16 +143,29 @@ class Trials(list[Trial]):
             f"{n_held:,}."
         )
 
-    def _score(self, job: Job, fit: MultiViewEstimator) -> RowScores | None:
-        if self._held_out is None:
-            return None
-        try:
-            return job.call(tasks.score, fit, self._held_out)
-        except RuntimeError as error:
-            if self[0].scores is not None:
-                raise
-            self._held_out, self.scoring = None, f"There are no scores. {error}"
-            return None
+    def _score(self, job: Job, trial: Trial) -> None:
+        """A fit that cannot be scored is kept, with the reason."""
+        if self._held_out is not None and not (trial.scores or trial.no_score):
+            try:
+                trial.scores = job.call(tasks.score, self._stand_in(job, trial), self._held_out)
+            except RuntimeError as error:
+                trial.no_score = f"This fit has no score. {error}"
+
+    def _stand_in(self, job: Job, trial: Trial) -> MultiViewEstimator:
+        """A fit like the trial's that has not seen the held-out rows."""
+        if self._twin_rows is None:
+            return trial.fit
+        if self._twin is None:
+            stage = "Fitting a twin of fit 0, to score"
+            self._twin = job.call(tasks.train, stage, self[0].fit, None, self._twin_rows).fit
+        if not trial.changes:
+            return self._twin
+        stage, priors = "Refitting the twin, to score", _priors(trial.changes)
+        return job.call(tasks.train, stage, self._twin, priors, self._twin_rows).fit
+
+
+def _priors(changes: Mapping[str, Choice]) -> dict[str, PriorChoice]:
+    return {site: choice.prior() for site, choice in changes.items()}
 
 
 def _is_keyword(site: str) -> bool:

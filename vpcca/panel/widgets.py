@@ -18,6 +18,7 @@ from vpcca.panel.trials import Shown, Trials
 from vpcca.panel.worker import Job, Stopped
 
 N_LATEST = 3  # pictures beside those of the first fit and the chosen one
+LOG_STEP = 0.05
 LABELLED: dict[str, Any] = {"style": {"description_width": "96px"}, "layout": {"width": "330px"}}
 
 
@@ -53,11 +54,12 @@ class Panel:
         for button in self._refit, self._stop:
             button.layout = {"width": "90px", "flex": "none"}
         choices = widgets.VBox([self._site, self._family]), self._parameters, self._sketch
+        running = self._refit, self._stop, self._bar, self._status
         self.widget = widgets.VBox(
             [
                 _row(*choices),
                 self._advice,
-                widgets.HBox([self._refit, self._stop, self._bar, self._status]),
+                widgets.HBox(running, layout={"align_items": "center"}),
                 self._table,
                 self._pictures,
                 _row(self._chosen, self._variable, self._coordinate),
@@ -143,11 +145,11 @@ class Panel:
         self._on_shown()
 
     def _on_family(self, _: Any = None) -> None:
-        if self._is_updating:
+        site = self._sites[self._site.value]
+        if self._family.value not in site.families:  # while the list is being replaced
             return
         for slider in self._sliders.values():
             slider.close()
-        site = self._sites[self._site.value]
         family = site.families[self._family.value]
         self._sliders = {name: _slider(name, span) for name, span in family.parameters.items()}
         for slider in self._sliders.values():
@@ -187,8 +189,8 @@ class Panel:
         self._table.value = cards.score_table(trials, chosen)
         self._pictures.value = cards.pictures(trials, self._pictured(), chosen, self._shown())
         self._code.value = cards.note(
-            "The chosen fit is this panel's .fit, and Refit keeps its other priors. "
-            "With pyro.distributions as dist, this line makes it:"
+            "The chosen fit is this panel's .fit, and the next refit builds on its priors. "
+            "This line makes it, after import pyro.distributions as dist:"
         ) + cards.code(self.code)
 
     # Jobs. A thread waits for each, so that the kernel stays free for clicks and other cells.
@@ -221,7 +223,7 @@ class Panel:
             work(job)
             self._report("Ready", 0)
         except Stopped:
-            self._report("Stopped. The fits below are as they were.", 0)
+            self._report("Stopped. The finished fits are kept.", 0)
         except Exception as error:
             self._error = error
             self._bar.value, self._status.value = 0, cards.note(str(error), is_error=True)
@@ -259,9 +261,9 @@ def _slider(name: str, parameter: Parameter) -> widgets.ValueWidget:
     if isinstance(start, int):
         return widgets.IntSlider(min=low, max=high, **shared)
     if low > 0 and high / low > 100:
-        exponents = {"min": math.log10(low), "max": math.log10(high), "step": 0.05}
+        # The slider snaps to steps from its low end, and one of them must be the start.
+        lowest = math.log10(start) - LOG_STEP * math.ceil(math.log10(start / low) / LOG_STEP)
+        exponents = {"min": lowest, "max": math.log10(high), "step": LOG_STEP}
         return widgets.FloatLogSlider(readout_format=".3g", **exponents, **shared)
-    step = 10 ** math.floor(math.log10((high - low) / 20) + 1e-9)
-    return widgets.FloatSlider(
-        min=low, max=high, step=min(step, 0.5), readout_format=".3g", **shared
-    )
+    step = 0.5 if high - low > 20 else 0.1
+    return widgets.FloatSlider(min=low, max=high, step=step, readout_format=".3g", **shared)

@@ -77,8 +77,11 @@ def serve() -> None:
         replies.flush()
 
     import_module("vpcca.panel.tasks")
-    while sys.stdin.buffer.peek(1):
-        sys.path, folder, n_threads, request = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            sys.path, folder, n_threads, request = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         try:
             os.chdir(folder)
             torch.set_num_threads(n_threads)
