@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 N_FACTORS = 25
-REPEAT_FOR_SECONDS = 3.0
+REPEAT_FOR_SECONDS = 5.0
 
 
 def ours(views, horseshoe=False):

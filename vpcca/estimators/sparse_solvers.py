@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 
 from vpcca.data import Dataset, Schema
 from vpcca.guides.sparse import SparseGuide
-from vpcca.inference.monitor import Monitor
+from vpcca.inference.monitor import Monitor, Record
 from vpcca.inference.sparse import handover, nuts, predictive, search, start, svi
 from vpcca.inference.sparse import map as majorise
 from vpcca.inference.sparse.blocks import Blocks, cut
@@ -27,8 +27,10 @@ from vpcca.model.priors import PriorChoice
 from vpcca.model.sparse import OFFSET_SCALE, SparseModel, view_prior
 from vpcca.model.sparse_priors import ARD, GammaPrecision
 
+T = TypeVar("T")
+
 MAX_ITER = {"variational": 1000, "map": 2000, "svi": 4000, "nuts": 250}
-TOLERANCE = {"variational": 3e-3, "map": 1e-4, "svi": 3e-4, "nuts": 0.0}
+TOLERANCE = {"variational": 3e-3, "map": 1e-4, "svi": 1e-3, "nuts": 0.0}
 START_ROWS = 4096  # enough to measure an intercept
 NUTS_START_STEPS = 320
 
@@ -95,20 +97,15 @@ class Problem:
             variances=np.array([1 / noise.mean.item() for noise in state.noise]),
             allowed=state.allowed,
         )
-        sweeps, converged = majorise.solve(blocks, point, penalties, self._tolerance), False
-        with self.monitor.stage("sweeps", self._limit) as note:
-            for number, (point, value) in enumerate(() if self.monitor.interrupted else sweeps):  # noqa: B007
-                note({"objective": value / len(self.data)})
-                if number + 1 == self._limit:
-                    break
-            else:
-                converged = True
+        sweeps = majorise.solve(blocks, point, penalties, self._tolerance)
+        records = ((point, {"objective": value / len(self.data)}) for point, value in sweeps)
+        point, converged = _follow(records, self.monitor, self._limit)
         views = [
             ViewEstimate(c.astype(np.float32), np.zeros(c.shape), np.sqrt([sigma]), np.zeros(1))
             for c, sigma in zip(point.loadings, point.variances, strict=True)
         ]
         estimate = Estimate(views, point.allowed)
-        return self._guide(estimate.turned(handover.canonical_turn(estimate))), converged
+        return self._guide(handover.canonical(estimate)), converged
 
     def _by_gradients(self) -> tuple[SparseGuide, bool]:
         guide = self._resumed() or self._guide(self._first_estimate())
@@ -129,8 +126,9 @@ class Problem:
     ) -> tuple[SparseGuide, bool, torch.Tensor]:
         """Train, and again if the true likelihoods have no use for some of the start's factors."""
         rate, particles = self.settings["learning_rate"], self.settings["num_particles"]
-        schedule = svi.Schedule(max_steps, rate, particles, tolerance)
         linearised = any(type(v.likelihood) is not Normal for v in self.data.schema.views.values())
+        # A linearised start is further from the optimum, and gains come more slowly near it.
+        schedule = svi.Schedule(max_steps, rate, particles, tolerance / (3 if linearised else 1))
         while True:
             converged, factors = svi.train(
                 guide, self.data.batch, len(self.data), schedule, monitor
@@ -149,15 +147,10 @@ class Problem:
         limits = search.Limits(self.settings["n_factors"], self.settings["n_private"], tolerance)
         rng = np.random.default_rng(int(torch.randint(2**31, ())))
         sweeps = search.solve(blocks, self._conjugate, limits, rng, self._earlier_state(blocks))
-        state, converged = next(sweeps), False
-        with monitor.stage("sweeps", max_sweeps) as note:
-            for _ in range(max_sweeps):
-                note({"elbo": state.bound / len(self.data), "n_factors": state.n_factors})
-                if (after := next(sweeps, None)) is None:
-                    converged = True
-                    break
-                state = after
-        return state, converged
+        records = (
+            (s, {"elbo": s.bound / len(self.data), "n_factors": s.n_factors}) for s in sweeps
+        )
+        return _follow(records, monitor, max_sweeps)
 
     def _quiet_closed_form(self, blocks: Blocks) -> State:
         """The closed-form fit as another solver's start."""
@@ -185,23 +178,15 @@ class Problem:
     def _earlier_estimate(self, earlier: SparseGuide) -> Estimate:
         """The earlier fit, with only its strongest factors if ``n_factors`` is now lower."""
         estimate = handover.from_guide(earlier)
-        estimate = estimate.turned(handover.canonical_turn(estimate))
+        estimate = handover.canonical(estimate)
         free = estimate.allowed.all(0)
         keep = ~free | (free.cumsum() <= (self.settings["n_factors"] or np.inf))
-        views, allowed = estimate.turned(np.eye(len(keep))[:, keep])
-        if self.noise_by_view:
-            views = [
-                v._replace(
-                    noise=np.hypot.reduce(v.noise, keepdims=True) / len(v.noise) ** 0.5,
-                    noise_spread=v.noise_spread[:1],
-                )
-                for v in views
-            ]
-        return Estimate(views, allowed)
+        estimate = estimate.turned(np.eye(len(keep))[:, keep])
+        return handover.with_one_noise_level(estimate) if self.noise_by_view else estimate
 
     def _resumed(self) -> SparseGuide | None:
         """A copy of the earlier guide, if it is a posterior for this very model."""
-        if self.earlier is None or self._was_a_point(self.earlier):
+        if self.earlier is None or self.earlier.is_point:
             return None
         estimate = self._earlier_estimate(self.earlier)
         if estimate.allowed.shape != self.earlier.model.allowed.shape:
@@ -217,11 +202,11 @@ class Problem:
     def _first_estimate(self) -> Estimate:
         """Where gradients start: the earlier fit or the closed form, turned to suit the prior."""
         layouts = self.data.schema.layouts
-        if self.earlier is not None and not self._was_a_point(self.earlier):
+        if self.earlier is not None and not self.earlier.is_point:
             estimate = self._earlier_estimate(self.earlier)
         else:
             estimate = handover.from_state(self._quiet_closed_form(self._blocks()))
-            estimate = estimate.turned(handover.canonical_turn(estimate))
+            estimate = handover.canonical(estimate)
             some = self.data.batch(torch.randperm(len(self.data))[:START_ROWS])
             estimate = with_own_offsets(estimate, layouts, some, len(self.data))
         choices = [view_prior(self._priors, "loadings", view) for view in layouts]
@@ -261,10 +246,6 @@ class Problem:
         at_limit = int(guide.model.allowed.all(0).sum()) == self.settings["n_factors"]
         predictive.calibrate(guide, factors, torch.from_numpy(present), at_limit)
 
-    @staticmethod
-    def _was_a_point(guide: SparseGuide) -> bool:
-        return bool(next(iter(guide.sites)).log_scale.max().exp() < 10 * handover.POINT)
-
     @property
     def _conjugate(self) -> Settings:
         """The closed form's priors: the user's where they are conjugate, else the defaults."""
@@ -297,6 +278,19 @@ class Problem:
     @property
     def _tolerance(self) -> float:
         return TOLERANCE[self.method] if self.settings["tol"] is None else self.settings["tol"]
+
+
+def _follow(sweeps: Iterator[tuple[T, Record]], monitor: Monitor, limit: int) -> tuple[T, bool]:
+    """The last sweep's result, and whether the solver ended by itself."""
+    result, record = next(sweeps)
+    with monitor.stage("sweeps", limit) as note:
+        note(record)
+        for _ in range(0 if monitor.interrupted else limit - 1):
+            if (following := next(sweeps, None)) is None:
+                return result, True
+            result, record = following
+            note(record)
+    return result, False
 
 
 def _is_same(new: Any, old: Any) -> bool:

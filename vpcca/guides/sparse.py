@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyro
@@ -11,7 +11,7 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor, nn
-from torch.distributions import Distribution, biject_to, constraints
+from torch.distributions import Distribution, Transform, biject_to, constraints
 
 from vpcca.guides.hyper import HyperGuide
 from vpcca.guides.sparse_rows import FactorPrior, Rows, Summary, row_posterior
@@ -21,6 +21,7 @@ from vpcca.model.program import ModulesByName, Program
 from vpcca.model.sparse import Parameters, SparseModel
 
 START_SCALE = 0.1
+POINT = 1e-12  # the standard deviation that stands for none, as its logarithm is what is kept
 NODES, NODE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(9))
 
 
@@ -116,7 +117,7 @@ class SparseGuide(Program):
             pyro.sample("factors", rows.distribution())
 
     def sample_shared(self) -> None:
-        for hyper in self.hyper:
+        for _, hyper in self.hyper.items():
             hyper()
         for site, posterior in self.sites.items():
             pyro.sample(site, posterior())
@@ -124,7 +125,24 @@ class SparseGuide(Program):
     def posteriors(self) -> dict[str, Distribution]:
         """Of every site but the factors."""
         own = {site: posterior() for site, posterior in self.sites.items()}
-        return own | {name: q for hyper in self.hyper for name, q in hyper.posteriors().items()}
+        return own | {n: q for _, h in self.hyper.items() for n, q in h.posteriors().items()}
+
+    def normals(self) -> Iterator[tuple[str, Tensor, Tensor, Transform]]:
+        """The name, loc, log scale and map onto the support of every site but the factors."""
+        for name, site in self.sites.items():
+            yield name, site.loc, site.log_scale, biject_to(site.support)
+        for _, hyper in self.hyper.items():
+            supports = map(biject_to, hyper.supports.values())
+            yield from zip(hyper.supports, hyper.locs, hyper.log_scales, supports, strict=True)
+
+    @property
+    def is_point(self) -> bool:
+        """Whether this holds a point estimate, with no uncertainty about what the rows share."""
+        return all(
+            site.log_scale.exp().max() < 2 * POINT
+            for name, site in self.sites.items()
+            if name.startswith("offsets")
+        )
 
     def factor_prior(self) -> FactorPrior:
         return FactorPrior.of(self._typical(self.model.priors["factors"]))

@@ -208,19 +208,26 @@ def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Ten
     """The rows after one step, and the nats that it gained."""
     here = rows.mean
     prior_slope, prior_bend = _smoothed_prior(prior, rows)
-    bend, ridge = data.curvature(prior.constrain(here))
+    # The likelihood is taken at E[z], which a bounded support moves away from constrain(E[u]).
+    growth = torch.zeros_like(here) if prior.is_real else _growth(prior.constrain, here)
+    shift = (growth * rows.root.square().sum(-1) / 2).clamp(-1, 1)
+    factors = prior.constrain(here + shift)
+    bend, ridge = data.curvature(factors)
 
     def objective(free: Tensor) -> Tensor:
         move = free - here
         pull = prior_slope - (move[:, None] @ prior_bend)[:, 0] / 2
-        return data.log_likelihood(prior.constrain(free), ridge) + (move * pull).sum(-1)
+        return data.log_likelihood(prior.constrain(free + shift), ridge) + (move * pull).sum(-1)
 
     with torch.enable_grad():
         point = here.detach().requires_grad_()
         before = objective(point)
         (slope,) = torch.autograd.grad(before.sum(), point)
     if not prior.is_real:
-        bend = _bend_in_free_space(bend, slope - prior_slope, here, prior.constrain)
+        # The chain rule. Its second term holds a factor that the data push towards a bound.
+        stretch = prior.constrain.log_abs_det_jacobian(here + shift, factors).exp()
+        pushed = torch.diag_embed(((prior_slope - slope) * growth).relu())
+        bend = bend * stretch[:, None] * stretch[:, :, None] + pushed
     root = _covariance_root(bend + prior_bend)
     step = _solve(root, slope)
     gain = (step * slope).sum(-1) / 2
@@ -234,16 +241,12 @@ def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Ten
     return Rows(here + step, root, rows.constrain), gain
 
 
-def _bend_in_free_space(bend: Tensor, slope: Tensor, free: Tensor, constrain: Transform) -> Tensor:
-    """The chain rule from z to u. Its second term holds a factor that the data push to a bound."""
+def _growth(constrain: Transform, free: Tensor) -> Tensor:
+    """z″ / z′, where z = constrain(u)."""
     with torch.enable_grad():
         free = free.detach().requires_grad_()
         log_stretch = constrain.log_abs_det_jacobian(free, constrain(free))
-        (growth,) = torch.autograd.grad(log_stretch.sum(), free)
-    stretch = log_stretch.detach().exp()
-    return bend * stretch[:, None] * stretch[:, :, None] + torch.diag_embed(
-        (-slope * growth).relu()
-    )
+        return torch.autograd.grad(log_stretch.sum(), free)[0]
 
 
 def _smoothed_prior(prior: FactorPrior, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -76,8 +76,9 @@ def _ignores(prior: SitePrior) -> tuple[bool, bool]:
     def density(own: dict[str, Tensor], value: Tensor) -> Tensor:
         trace = poutine.trace(poutine.condition(prior, data=own)).get_trace()
         distribution = trace.nodes["_RETURN"]["value"]
-        inside = distribution.support.check(value).all()
-        return torch.where(inside, trace.log_prob_sum() + distribution.log_prob(value), -torch.inf)
+        if not distribution.support.check(value).all():
+            return value.new_tensor(-torch.inf)
+        return trace.log_prob_sum() + distribution.log_prob(value)
 
     trace = poutine.trace(prior).get_trace()
     own = {name: trace.nodes[name]["value"] for name in prior.hyperpriors}

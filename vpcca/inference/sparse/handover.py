@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from vpcca.guides.sparse import SparseGuide
+from vpcca.guides.sparse import POINT, SparseGuide
 from vpcca.guides.sparse_rows import FactorPrior
 from vpcca.inference.sparse.regression import Gaussians
 from vpcca.inference.sparse.variational import State
 from vpcca.model.sparse_priors import GammaPrecision
 
-POINT = 1e-12  # the standard deviation that stands for none, as a guide keeps its logarithm
 ACTIVE = 0.01  # of the variance that a view's strongest factor explains
 VARIMAX_STEPS = 100
 
@@ -103,6 +102,18 @@ def canonical_turn(estimate: Estimate) -> np.ndarray:
     return np.diag(np.where(skew < 0, -1.0, 1.0))[:, np.argsort(-strength, kind="stable")]
 
 
+def canonical(estimate: Estimate) -> Estimate:
+    return estimate.turned(canonical_turn(estimate))
+
+
+def with_one_noise_level(estimate: Estimate) -> Estimate:
+    views = []
+    for view in estimate.views:
+        noise = np.sqrt((view.noise**2).mean(keepdims=True))
+        views.append(view._replace(noise=noise, noise_spread=view.noise_spread[:1]))
+    return estimate._replace(views=views)
+
+
 def resized(estimate: Estimate, n_factors: int) -> Estimate:
     """The first ``n_factors`` factors, with unused ones added if there are too few."""
     views, allowed = estimate.turned(np.eye(estimate.allowed.shape[1], n_factors))
@@ -127,8 +138,7 @@ def sparsest(estimate: Estimate) -> Estimate:
     turn = np.eye(stacked.shape[1])
     for columns in same_users(estimate):
         turn[np.ix_(columns, columns)] = _varimax(stacked[:, columns])
-    turned = estimate.turned(turn)
-    return turned.turned(canonical_turn(turned))
+    return canonical(estimate.turned(turn))
 
 
 def _varimax(loadings: np.ndarray) -> np.ndarray:

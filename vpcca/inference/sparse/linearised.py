@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from vpcca.guides.sparse import POINT
 from vpcca.guides.sparse_curvature import curvature
-from vpcca.inference.sparse.handover import POINT, Estimate, ViewEstimate
+from vpcca.inference.sparse.handover import Estimate, ViewEstimate
 from vpcca.inference.sparse.regression import Gaussians
-from vpcca.inference.sparse.search import WORTH, worth_of
+from vpcca.inference.sparse.search import worth_of
 from vpcca.inference.sparse.variational import Gamma, State
 from vpcca.model.batch import Batch, Layout, Observed
 from vpcca.model.likelihoods import Likelihood, Normal
@@ -73,4 +74,5 @@ def worth_keeping(estimate: Estimate, factors: np.ndarray) -> np.ndarray:
     rows = Gaussians(factors, axes, np.tile(1 / (1 + information), (n_rows, 1)))
     prior = np.array([q.second_moment.diagonal() / len(q.mean) for q in loadings])
     noise = [Gamma(np.array([n_rows / 2]), np.ones(1))] * len(loadings)
-    return worth_of(State([rows], loadings, noise, prior, estimate.allowed)) > WORTH
+    worth = worth_of(State([rows], loadings, noise, prior, estimate.allowed))
+    return (worth > 1) | (worth == worth.max())

@@ -12,7 +12,7 @@ from pyro import poutine
 from pyro.infer import NUTS
 from pyro.ops.stats import split_gelman_rubin
 from torch import Tensor
-from torch.distributions import Transform, biject_to
+from torch.distributions import Transform
 
 from vpcca.guides.sparse import SparseGuide
 from vpcca.guides.sparse_rows import FactorPrior, row_posterior
@@ -90,14 +90,7 @@ def sample(guide: SparseGuide, batch: Batch, n_chains: int, n_draws: int, monito
 def _target(guide: SparseGuide, batch: Batch) -> tuple[Callable[[Batch], None], dict[str, _Site]]:
     """The program to sample, and its sites. Gaussian factors are integrated out if they can be."""
     model, prior, views = guide.model, guide.factor_prior(), guide.summaries()
-    sites = {
-        name: _Site(q.loc.clone(), q.log_scale.exp(), biject_to(q.support))
-        for name, q in guide.sites.items()
-    }
-    for hyper in guide.hyper:
-        parts = zip(hyper.supports.items(), hyper.locs, hyper.log_scales, strict=True)
-        for (name, support), loc, log_scale in parts:
-            sites[name] = _Site(loc.clone(), log_scale.exp(), biject_to(support))
+    sites = {name: _Site(loc.clone(), log.exp(), onto) for name, loc, log, onto in guide.normals()}
 
     def without_factors(batch: Batch) -> None:
         views = guide.summaries_at(model.sample_sites())
@@ -113,11 +106,7 @@ def _target(guide: SparseGuide, batch: Batch) -> tuple[Callable[[Batch], None], 
 
 @torch.no_grad()
 def _match_moments(guide: SparseGuide) -> None:
-    for name, q in guide.sites.items():
-        q.move_to(guide.draws[name].mean((0, 1)), guide.draws[name].std((0, 1)).clamp(min=1e-8))
-    for hyper in guide.hyper:
-        parts = zip(hyper.supports.items(), hyper.locs, hyper.log_scales, strict=True)
-        for (name, support), loc, log_scale in parts:
-            free = biject_to(support).inv(guide.draws[name])
-            loc.copy_(free.mean((0, 1)))
-            log_scale.copy_(free.std((0, 1)).clamp(min=1e-8).log())
+    for name, loc, log_scale, constrain in guide.normals():
+        free = constrain.inv(guide.draws[name])
+        loc.copy_(free.mean((0, 1)))
+        log_scale.copy_(free.std((0, 1)).clamp(min=1e-8).log())

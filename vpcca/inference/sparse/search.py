@@ -18,10 +18,9 @@ from vpcca.inference.sparse.variational import Settings, State, sweep, update_no
 
 FIRST_LIMIT = 20
 MAX_FACTORS = 320  # when the user sets no limit
-FULL = 0.9  # the share of the limit in use at which it doubles
-# The share of its cost that a factor must repay. It is under 1, as the bound is known to undervalue
-# weak factors, and lower while the bound rises fast.
-WORTH, EARLY_WORTH = 0.55, 0.4
+FULL = 0.75  # the share of the last new factors that must be in use for more to be offered
+WORTH = 0.45  # the share of its cost that a factor must repay: the bound undervalues weak ones
+FORESIGHT = 4  # sweeps over which the trend in that share is extended
 MIN_GAIN = 1e-5  # nats a cell
 FAST = 2  # while each gain is this much less than the last, the end is near and worth reaching
 
@@ -41,33 +40,31 @@ def solve(
 ) -> Iterator[State]:
     """The best state so far, after each sweep."""
     views = np.eye(len(data.counts), dtype=bool)
-    everyone = views.any(0)
+    everyone = np.ones(len(views), bool)
     most = max(1, min(limits.n_factors or MAX_FACTORS, data.n_rows - 1, data.widths.sum()))
     if start is None:
         size = most if limits.n_factors else min(FIRST_LIMIT, most)
-        start = with_new_factors(
-            data, without_factors(data, settings), size, everyone, settings, rng
-        )
+        start = without_factors(data, settings)
+        start = with_new_factors(data, start, size, everyone, settings, rng)
         for owner in views if limits.n_private else ():
             start = with_new_factors(data, start, limits.n_private, owner, settings, rng)
-    else:
-        size = _n_free(start)
 
-    best = yield from _ascend(data, start, start, settings, limits.tolerance)
+    best, n_old = start, 0
     while True:
-        was_full, n_before = _n_free(best) >= FULL * size, _n_free(best)
+        best = yield from _ascend(data, start, best, settings, limits.tolerance)
+        n_offered, n_kept = _n_free(start), _n_free(best)
         while (merged := _with_copies_merged(data, best, settings)) is not None:
             before = best
             best = yield from _ascend(data, merged, best, settings, limits.tolerance)
             if best is before:
                 break
-        if not was_full or (size >= most and _n_free(best) >= n_before):
+        all_in_use = n_kept - n_old >= FULL * (n_offered - n_old)
+        no_room = n_offered >= most and _n_free(best) == n_kept
+        if no_room or not all_in_use or _n_free(best) <= n_old:
             return
-        size, before = min(max(2 * size, FIRST_LIMIT), most), best
-        grown = with_new_factors(data, best, size - _n_free(best), everyone, settings, rng)
-        best = yield from _ascend(data, grown, best, settings, limits.tolerance)
-        if best is before:
-            return
+        n_old = _n_free(best)
+        room = min(max(2 * n_old, FIRST_LIMIT), most) - n_old
+        start = with_new_factors(data, best, room, everyone, settings, rng)
 
 
 def _ascend(
@@ -79,28 +76,35 @@ def _ascend(
     sweep in which they did not is taken again without them, and less is then demanded of a factor.
     """
     baseline = sum(update_noise(data, v, x, settings)[1] for v, x in enumerate(data.squares))
-    proposal, gain, demand = state, np.inf, 1.0
+    least = MIN_GAIN * data.n_cells
+    proposal, gain, demand, last_worth = state, np.inf, WORTH, None
     while True:
         after = sweep(data, proposal, settings)
         if not np.isfinite(after.bound):
             raise FloatingPointError("The bound is not finite. Check the priors' parameters.")
         if after.bound < state.bound:
-            after = sweep(data, state, settings, keep_axes=True)
-            demand /= 2
+            after, demand, last_worth = (
+                sweep(data, state, settings, keep_axes=True),
+                demand / 2,
+                None,
+            )
         best = after if after.bound > best.bound else best
         yield best
-        least = MIN_GAIN * data.n_cells
-        enough = max(tolerance * (after.bound - baseline), least)
-        last_gain, gain, state = gain, after.bound - state.bound, after
-        hasty = state._replace(prior=state.prior * state.haste)
-        keep = worth_of(state) > demand * (EARLY_WORTH if gain > 2 * enough else WORTH)
-        if (gain <= least or last_gain / FAST < gain <= enough) and (keep.all() or demand < 0.2):
+        last_gain, gain = gain, after.bound - state.bound
+        levelled = gain <= least or last_gain / FAST < gain <= tolerance * (after.bound - baseline)
+        worth = worth_of(after)
+        trend = worth / FORESIGHT if last_worth is None else worth - last_worth
+        keep = (worth > 1) | (worth + FORESIGHT * trend > demand)
+        keep[worth.argmax()] = True
+        if levelled and (keep.all() or demand < WORTH / 4) and after.n_factors == state.n_factors:
             return best
+        state, last_worth = after, worth[keep]
+        hasty = state._replace(prior=state.prior * state.haste)
         proposal = hasty if keep.all() else _with_factors(hasty, keep)
 
 
 def worth_of(state: State) -> np.ndarray:
-    """The evidence for each factor's loadings over the cost of its values. The best is infinite.
+    """The evidence for each factor's loadings over the cost of its values.
 
     The evidence is the Savage–Dickey ratio against zero loadings, in each view that favours them.
     The noise is integrated out and the best feature left out, so a factor earns nothing by standing
@@ -118,9 +122,7 @@ def worth_of(state: State) -> np.ndarray:
     for q in state.rows:
         variances = q.marginal_variances[:, :n_factors]
         cost += (q.mean[:, :n_factors] ** 2 + variances - np.log(variances) - 1).sum(0) / 2
-    worth = (evidence - best_feature) / cost
-    worth[worth.argmax()] = np.inf
-    return worth
+    return (evidence - best_feature) / cost
 
 
 def _with_factors(state: State, keep: np.ndarray) -> State:

@@ -66,23 +66,37 @@ def with_new_factors(
     settings: Settings,
     rng: np.random.Generator,
 ) -> State:
-    """Add principal components of the residuals. ``users`` marks the views that may use them."""
+    """Add up to ``n_new`` principal components of the residuals, for the views ``users``.
+
+    As in probabilistic PCA, a component gets only what it has beyond the noise. With few features,
+    whole components would take the noise for signal, and sweeps would never give it back.
+    """
     left = data
     if any(q.mean.any() for q in state.loadings):
         left = data.less([q.mean for q in state.rows], [q.mean for q in state.loadings])
     precision = [noise.mean * uses for noise, uses in zip(state.noise, users, strict=True)]
     scores = principal_rows(left, precision, n_new, rng)
+    slopes, strength = [], np.zeros(n_new)
+    for view, tau in enumerate(precision):
+        n_seen = float(data.counts[view].mean())
+        slopes.append(left.project(scores, view) * float(users[view] / n_seen))
+        strength += np.maximum(
+            (tau[:, None] * slopes[-1] ** 2).sum(0) - len(slopes[-1]) / n_seen, 0
+        )
+    keep = (strength > 1) | (np.arange(n_new) == strength.argmax())
+    shrinkage = np.sqrt(1 - 1 / np.maximum(strength[keep], 1.1)).astype(data.dtype)
+
     loadings, noise, prior = [], [], []
     for view, (shape, rate) in enumerate(state.noise):
-        n_seen = float(data.counts[view].mean())
-        new = left.project(scores, view) * float(users[view] / n_seen)
-        explained = np.vecdot(new, new) * n_seen**2 / data.n_rows
+        new = slopes[view][:, keep] * shrinkage
+        explained = np.vecdot(new, new) * data.counts[view].mean() ** 2 / data.n_rows
         explained = explained.sum() if settings.noise_by_view else explained
         loadings.append(Gaussians.at(np.hstack([new, state.loadings[view].mean])))
         noise.append(Gamma(shape, np.maximum(rate - explained / 2, rate / 20)))
         prior.append(_column_variances(Gaussians.at(new), settings) * users[view])
-    rows = [Gaussians.at(np.hstack([z, q.mean])) for z, q in zip(scores, state.rows, strict=True)]
-    allowed = np.hstack([np.tile(users[:, None], n_new), state.allowed])
+    pairs = zip(scores, state.rows, strict=True)
+    rows = [Gaussians.at(np.hstack([z[:, keep], q.mean])) for z, q in pairs]
+    allowed = np.hstack([np.tile(users[:, None], keep.sum()), state.allowed])
     return State(rows, loadings, noise, np.hstack([prior, state.prior]), allowed)
 
 

@@ -18,11 +18,11 @@ from vpcca.guides.sparse_rows import Rows, row_posterior
 from vpcca.inference.monitor import Monitor
 from vpcca.model.batch import Batch
 
-BATCH_CELLS = 2**21
+BATCH_CELLS = 2**19
 MIN_BATCH_ROWS = 256
-WINDOW = 16  # the fewest steps over which the ELBO is averaged
+WINDOW = 12  # the fewest steps over which the ELBO is averaged
 SLOWDOWN, N_SLOWDOWNS = 4.0, 3
-REACH = 6.0  # a mean's step, in its own standard deviations, over the learning rate
+REACH = 4.0  # a mean's step, in its own standard deviations, over the learning rate
 MAX_RECOVERIES = 3
 CRASH = 1.0  # nats a cell below the best window
 
@@ -114,10 +114,11 @@ class _Stepper:
     @torch.no_grad()
     def _descend(self) -> None:
         # Adam moves every weight alike, but means are known to very different precisions.
-        before = [site.loc.clone() for site in self.guide.sites]
+        before = {name: site.loc.clone() for name, site in self.guide.sites.items()}
         self.optimiser.step()
-        for site, old in zip(self.guide.sites, before, strict=True):
-            site.loc.copy_(old.lerp_(site.loc, (REACH * site.log_scale.exp()).clamp(max=1)))
+        for name, site in self.guide.sites.items():
+            reach = (REACH * site.log_scale.exp()).clamp(max=1)
+            site.loc.copy_(before[name].lerp_(site.loc, reach))
 
 
 def _state_of(module: nn.Module) -> dict[str, Tensor]:
