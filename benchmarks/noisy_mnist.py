@@ -36,7 +36,7 @@ def representation(fit, splits, views):
 
 
 def train_judge(images, labels):
-    """A classifier of noisy images, which shares nothing with the fit."""
+    """A classifier of noisy images, which shares nothing with the fit. It clips to [0, 1]."""
     torch.manual_seed(0)
     judge = nn.Sequential(
         nn.Unflatten(1, (1, 28)),
@@ -54,7 +54,9 @@ def train_judge(images, labels):
         optimiser.step()
         schedule.step()
     judge.eval()
-    return torch.no_grad()(lambda x: judge(torch.as_tensor(x).float()).argmax(1).numpy())
+    return torch.no_grad()(
+        lambda x: judge(torch.as_tensor(x).float().clamp(0, 1)).argmax(1).numpy()
+    )
 
 
 def generation(fit, splits, figure):
@@ -65,7 +67,7 @@ def generation(fit, splits, figure):
         fit.sample_predictive(given, DRAWS, noise=noise)["noisy"][0].to_numpy()
         for noise in (True, False)
     )
-    right = np.mean([judge(draw) == labels for draw in noisy])
+    right, right_clean = (np.mean([judge(x) == labels for x in draws]) for draws in (noisy, clean))
     real = np.mean(judge(test["noisy"]) == labels)
 
     # Style is what is left of an image without its pixel noise, given its digit.
@@ -77,7 +79,8 @@ def generation(fit, splits, figure):
         grid = np.stack([given["rotated"][rows], *clean[:, rows], *noisy[:2, rows]], 1)
         imsave(figure, np.block([list(row) for row in grid]), cmap="gray", vmin=0, vmax=1)
     return (
-        f"{right:.1%} show the right digit (real images: {real:.1%}); the draws for one image vary "
+        f"{right:.1%} show the right digit ({right_clean:.1%} before pixel noise; real images "
+        f"{real:.1%}); the draws for one image vary "
         f"{drawn_spread / real_spread:.0%} as much as reconstructed images of one digit"
     )
 

@@ -110,7 +110,7 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     n_latents = n_shared + settings.n_private
     n_out = 2 * n_latents + n_shared
     body = copy.deepcopy((settings.encoders or {}).get(view))
-    if body is None and _is_picture(layout):
+    if split := body is None and _is_picture(layout):
         body = ImageEncoder(layout.shape)
     network: nn.Module
     project = body is None and layout.n_outputs > 2 * MAX_AXES
@@ -120,7 +120,7 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     else:
         head = nn.Linear(_output_width(body, input_shape(layout)), n_out)
         network = nn.Sequential(body, nn.Flatten(), head)
-    return Encoder(network, layout, schema.n_covariates, n_shared, n_latents, project)
+    return Encoder(network, layout, schema.n_covariates, n_shared, n_latents, project, split)
 
 
 def _decoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> Decoder:

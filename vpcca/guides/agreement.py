@@ -13,8 +13,10 @@ from vpcca.model.deep import DeepModel
 
 CELL_WEIGHT = 1 / 30  # of one cell's squared error, against the latent penalty
 CALIBRATION = 0.1  # of the draws' spread, against the squared error
+LEAK_WEIGHT = 0.3  # more leaves private latents unused; less lets draws across views stray
 THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
+IN_USE = 0.2  # below this variance a coordinate's mean says little, however well it correlates
 ONE_FACTOR_STEPS = 12
 
 
@@ -49,6 +51,20 @@ def latent_penalty(batch: Moments) -> Tensor:
     w = torch.linspace(FIRST_WEIGHT, LAST_WEIGHT, len(c), device=c.device)
     # With no pair of views there is nothing to agree on, and V alone would empty the latents.
     return pairs.amax() * ((torch.minimum(w[:, None], w) * v**2).sum() - 2 * (w * c).sum())
+
+
+def leak_penalty(shared: Tensor, private: Tensor, present: Tensor) -> Tensor:
+    """The squared covariance of each view's private means with its shared ones.
+
+    If what is shared leaks into the private latents, the decoder reads it there, and draws
+    across views lose it. Two halves of the batch multiply, so chance covariance costs nothing.
+    """
+    halves = []
+    for half in (slice(0, None, 2), slice(1, None, 2)):
+        weights = present[half] / present[half].sum(0).clamp(min=1)
+        centred = shared[half].detach() - (weights * shared[half].detach()).sum(0)
+        halves.append(torch.einsum("nmi,nmj->mij", weights * centred, private[half]))
+    return LEAK_WEIGHT * (halves[0] * halves[1]).sum()
 
 
 def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: Tensor) -> Tensor:
@@ -103,7 +119,7 @@ def correlations(batch: Moments) -> Tensor:
     views this gives ρ_1 = ρ_2 = their correlation.
     """
     pairs = _pairs(batch.counts)
-    scale = batch.between.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-6)
+    scale = batch.between.diagonal(dim1=1, dim2=2).clamp(min=IN_USE).sqrt()
     r = (batch.between / (scale[:, :, None] * scale[:, None, :])).clamp(0, 1)
     loading = ((r * pairs).sum(-1) / pairs.sum(-1).clamp(min=1)).sqrt()
     for _ in range(ONE_FACTOR_STEPS):

@@ -160,7 +160,9 @@ class DeepGuide(Program):
                 estimate = agreement.correlations(moments)
                 model.set_correlations(model.correlations.lerp(estimate, momentum * measured))
         if self.agreement_weight and self.align_latents:
-            penalty = agreement.latent_penalty(moments)
+            private = encoding.mean[..., model.n_shared :]
+            leak = agreement.leak_penalty(means, private, encoding.present)
+            penalty = agreement.latent_penalty(moments) + leak
         if self.agreement_weight and not self.loadings(encoding):
             penalty = penalty + agreement.prediction_penalty(model, batch, means, encoding.present)
         return self.agreement_weight * penalty

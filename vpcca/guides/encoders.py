@@ -28,7 +28,9 @@ class Encoder(nn.Module):
     """Standardises a view, takes out the covariates' effect, fills its holes and runs a network.
 
     The network's output is [μ, raw σ², logit p]. With ``project``, its input is the view's
-    `MAX_AXES` leading principal components.
+    `MAX_AXES` leading principal components. With ``split``, the private means come from a small
+    network of their own on those components, since the agreement term takes over the main one's
+    features and private latents would go unused.
     """
 
     center: Tensor
@@ -47,6 +49,7 @@ class Encoder(nn.Module):
         n_shared: int,
         n_latents: int,
         project: bool = False,
+        split: bool = False,
     ) -> None:
         super().__init__()
         self.network = Quick(network)
@@ -60,6 +63,10 @@ class Encoder(nn.Module):
         self.register_buffer("signal", torch.zeros(n_axes))
         self.register_buffer("axis_scales", torch.ones(n_axes))
         self.register_buffer("doubts", torch.zeros(len(holes.SEEN_SHARES), n_latents))
+        self.private = None
+        if split and (n_private := n_latents - n_shared):
+            layers = nn.Linear(n_axes + n_shared, 256), nn.SiLU(), nn.Linear(256, n_private)
+            self.private = nn.Sequential(*layers)
 
     def forward(self, observed: Observed, covariates: Tensor, jitter: bool = False) -> ViewMoments:
         return self.moments(self.standardised(observed, covariates), jitter)
@@ -76,14 +83,18 @@ class Encoder(nn.Module):
         rows = ~mask.all(-1)
         return x.index_put((rows,), holes.fill(x[rows], mask[rows], self.axes, self.signal))
 
+    def components(self, x: Tensor) -> Tensor:
+        return x @ self.axes / self.axis_scales
+
     def moments(self, standardised: Observed, jitter: bool = False) -> ViewMoments:
         x, mask = self.filled(standardised), standardised.mask
-        if self.project:
-            x = x @ self.axes / self.axis_scales
-        else:
-            x = x.unflatten(1, input_shape(self.layout))
-        output = self.network(jittered(x) if jitter and x.dim() > 2 else x)
+        inputs = self.components(x) if self.project else x.unflatten(1, input_shape(self.layout))
+        output = self.network(jittered(inputs) if jitter and inputs.dim() > 2 else inputs)
         mean, raw, logits = output.split(self.widths, -1)
+        if self.private is not None:
+            shared = mean[:, : logits.shape[1]]
+            private = self.private(torch.cat([self.components(x), shared.detach()], -1))
+            mean = torch.cat([shared, private], -1)
         scale = (F.softplus(raw) + MIN_SCALE**2).sqrt()
         if mask is None:
             return ViewMoments(mean, scale, logits, torch.zeros_like(mean))

@@ -19,8 +19,9 @@ NOISE_GAIN = 5.0  # Adam moves every weight at one pace, and a log noise level h
 class Decoder(nn.Module):
     """A network, an intercept and a linear effect of the covariates, with a learned noise level.
 
-    A table has a noise level for each column. An image has one, or its blank border would swamp
-    the objective. With ``noise_from_network``, half of the output is each cell's variance.
+    A table has a noise level for each column. An image has one, which a pixel's brightness may
+    raise or lower by a bounded factor: left free, a blank border's would swamp the objective.
+    With ``noise_from_network``, half of the network's output is each cell's variance instead.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Decoder(nn.Module):
         learned = layout.likelihood.has_noise and not noise_from_network
         start = torch.full((n_levels,), math.log(START_NOISE) / NOISE_GAIN)
         self.log_noise = nn.Parameter(start, requires_grad=learned)
+        self.shading = nn.Parameter(torch.zeros(3)) if learned and layout.is_image else None
 
     @property
     def noise(self) -> Tensor:
@@ -52,7 +54,11 @@ class Decoder(nn.Module):
             predictor, variance = predictor.chunk(2, -1)
             noise = (F.softplus(variance) + MIN_NOISE**2).sqrt()
         offset = self.intercept + covariates @ self.effects if len(self.effects) else self.intercept
-        return predictor + offset, noise
+        predictor = predictor + offset
+        if self.shading is not None:
+            constant, slope, curve = NOISE_GAIN * self.shading
+            noise = noise * (constant + predictor * (slope + curve * predictor)).tanh().exp()
+        return predictor, noise
 
 
 class ImageDecoder(nn.Module):
