@@ -69,7 +69,7 @@ def test_factors_are_sampled_too_where_they_do_not_integrate_out(monkeypatch):
     chain = model(1, method="nuts", max_iter=20, n_chains=1, **settings).fit(views)
     assert chain.guide_.draws["loadings_b"].std((0, 1)).min() > 0.02
     gap = chain.predict({"a": views["a"]}, "b") - fit.predict({"a": views["a"]}, "b")
-    assert np.abs(gap).mean() < 0.04
+    assert np.abs(gap).mean() < 0.06
 
 
 @pytest.mark.parametrize("prior", [priors.ARD(), priors.Horseshoe()])

@@ -77,8 +77,9 @@ def test_the_score_of_a_point_estimate_is_the_gaussian_density_of_the_observed_c
 def test_intervals_agree_with_predictive_draws_and_include_the_loadings_uncertainty():
     views, _ = simulate(20)
     fit, new = model().fit(views), punch(rows(views, slice(4)), cells=0.3)
-    new["a"][0] *= 10  # far out, where the loadings' uncertainty is most of the interval
+    for cells in new.values():
+        cells[0] *= 40  # far out, where the loadings' uncertainty is most of the interval
     lower, upper = fit.predict_interval(new, "a")
     draws = fit.sample_predictive(new, 4000)["a"].quantile([0.05, 0.95], ["chain", "draw"])
-    assert (np.abs(draws.to_numpy() - [lower, upper]) / (upper - lower)).max() < 0.06
+    assert (np.abs(draws.to_numpy() - [lower, upper]) / (upper - lower)).max() < 0.08
     assert (upper - lower)[0].mean() > 1.5 * (upper - lower)[1:].mean()

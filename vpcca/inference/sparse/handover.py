@@ -12,10 +12,10 @@ from torch.distributions import biject_to
 from vpcca.guides.sparse import POINT, SparseGuide
 from vpcca.guides.sparse_rows import FactorPrior
 from vpcca.inference.sparse.regression import Gaussians
+from vpcca.inference.sparse.search import ACTIVE
 from vpcca.inference.sparse.variational import State
 from vpcca.model.sparse_priors import GammaPrecision
 
-ACTIVE = 0.01  # of the variance that a view's strongest factor explains
 VARIMAX_STEPS = 100
 
 
@@ -170,7 +170,7 @@ def factor_units(prior: FactorPrior) -> tuple[Tensor, Tensor]:
 def _start_prior(guide: SparseGuide, site: str) -> None:
     """Put the sites of a loadings prior where it says, if it has a ``starts`` method."""
     prior, hyper = guide.model.priors[site], guide.hyper[site]
-    if not hasattr(prior.choice, "starts"):
+    if not hasattr(prior.choice, "starts") or not prior.shape.numel():
         return
     mean, variance = guide.sites[site].moments()
     for name, value in prior.choice.starts(mean**2 + variance).items():

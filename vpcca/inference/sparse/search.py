@@ -5,6 +5,7 @@ Dropping, merging and adding factors are proposals. Each is kept only if the bou
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from itertools import combinations
 from typing import NamedTuple
@@ -21,6 +22,7 @@ MAX_FACTORS = 320  # when the user sets no limit
 FULL = 0.75  # the share of the last new factors that must be in use for more to be offered
 WORTH = 0.45  # the share of its cost that a factor must repay: the bound undervalues weak ones
 FORESIGHT = 4  # sweeps over which the trend in that share is extended
+ACTIVE = 0.01  # of the variance that a view's strongest factor explains
 MIN_GAIN = 1e-5  # nats a cell
 FAST = 2  # while each gain is this much less than the last, the end is near and worth reaching
 
@@ -39,15 +41,12 @@ def solve(
     start: State | None = None,
 ) -> Iterator[State]:
     """The best state so far, after each sweep."""
-    views = np.eye(len(data.counts), dtype=bool)
-    everyone = np.ones(len(views), bool)
     most = max(1, min(limits.n_factors or MAX_FACTORS, data.n_rows - 1, data.widths.sum()))
-    if start is None:
+    if start is None and limits.n_private:
+        start = _with_private_columns(data, settings, limits, rng)
+    elif start is None:
         size = most if limits.n_factors else min(FIRST_LIMIT, most)
-        start = without_factors(data, settings)
-        start = with_new_factors(data, start, size, everyone, settings, rng)
-        for owner in views if limits.n_private else ():
-            start = with_new_factors(data, start, limits.n_private, owner, settings, rng)
+        start = with_new_factors(data, without_factors(data, settings), size, settings, rng)
 
     best, n_old = start, 0
     while True:
@@ -64,7 +63,7 @@ def solve(
             return
         n_old = _n_free(best)
         room = min(max(2 * n_old, FIRST_LIMIT), most) - n_old
-        start = with_new_factors(data, best, room, everyone, settings, rng)
+        start = with_new_factors(data, best, room, settings, rng)
 
 
 def _ascend(
@@ -134,6 +133,35 @@ def _with_factors(state: State, keep: np.ndarray) -> State:
         prior=state.prior[:, columns],
         allowed=state.allowed[:, keep],
     )
+
+
+def _with_private_columns(
+    data: Blocks, settings: Settings, limits: Limits, rng: np.random.Generator
+) -> State:
+    """Fit with every column free, and then hand the private ones to their views.
+
+    Private columns from the start would copy a shared factor, and never give it up.
+    """
+    n_views, n_free = len(data.counts), limits.n_factors or MAX_FACTORS
+    total = limits.n_factors and limits.n_factors + n_views * limits.n_private
+    (state,) = deque(solve(data, settings, Limits(total, 0, limits.tolerance), rng), maxlen=1)
+    strength = np.array([(q.mean[:, : state.n_factors] ** 2).mean(0) for q in state.loadings])
+    is_shared = (strength > ACTIVE * strength.max(1, keepdims=True)).sum(0) > 1
+    allowed, room = np.zeros_like(state.allowed), np.full(n_views, limits.n_private)
+    for k in np.lexsort([-strength.sum(0), ~is_shared]):
+        owner = strength[:, k].argmax()
+        if n_free and (is_shared[k] or not room[owner]):
+            allowed[:, k], n_free = True, n_free - 1
+        elif room[owner]:
+            allowed[owner, k] = True
+            room[owner] -= 1
+    state = _with_factors(state._replace(allowed=allowed), allowed.any(0))
+    columns = np.pad(state.allowed, [(0, 0), (0, data.n_known)], constant_values=True)
+    loadings = [
+        Gaussians.at(q.mean * uses) for q, uses in zip(state.loadings, columns, strict=True)
+    ]
+    noise = [1 / q.mean for q in state.noise]
+    return from_loadings(data, loadings, noise, state.allowed, settings)
 
 
 def _with_copies_merged(data: Blocks, state: State, settings: Settings) -> State | None:

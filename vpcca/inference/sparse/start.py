@@ -59,14 +59,9 @@ def from_loadings(
 
 
 def with_new_factors(
-    data: Blocks,
-    state: State,
-    n_new: int,
-    users: np.ndarray,
-    settings: Settings,
-    rng: np.random.Generator,
+    data: Blocks, state: State, n_new: int, settings: Settings, rng: np.random.Generator
 ) -> State:
-    """Add up to ``n_new`` principal components of the residuals, for the views ``users``.
+    """Add up to ``n_new`` principal components of the residuals.
 
     As in probabilistic PCA, a component gets only what it has beyond the noise. With few features,
     whole components would take the noise for signal, and sweeps would never give it back.
@@ -74,12 +69,12 @@ def with_new_factors(
     left = data
     if any(q.mean.any() for q in state.loadings):
         left = data.less([q.mean for q in state.rows], [q.mean for q in state.loadings])
-    precision = [noise.mean * uses for noise, uses in zip(state.noise, users, strict=True)]
+    precision = [noise.mean for noise in state.noise]
     scores = principal_rows(left, precision, n_new, rng)
     slopes, strength = [], np.zeros(n_new)
     for view, tau in enumerate(precision):
         n_seen = float(data.counts[view].mean())
-        slopes.append(left.project(scores, view) * float(users[view] / n_seen))
+        slopes.append(left.project(scores, view) / n_seen)
         strength += np.maximum(
             (tau[:, None] * slopes[-1] ** 2).sum(0) - len(slopes[-1]) / n_seen, 0
         )
@@ -93,10 +88,10 @@ def with_new_factors(
         explained = explained.sum() if settings.noise_by_view else explained
         loadings.append(Gaussians.at(np.hstack([new, state.loadings[view].mean])))
         noise.append(Gamma(shape, np.maximum(rate - explained / 2, rate / 20)))
-        prior.append(_column_variances(Gaussians.at(new), settings) * users[view])
+        prior.append(_column_variances(Gaussians.at(new), settings))
     pairs = zip(scores, state.rows, strict=True)
     rows = [Gaussians.at(np.hstack([z[:, keep], q.mean])) for z, q in pairs]
-    allowed = np.hstack([np.tile(users[:, None], keep.sum()), state.allowed])
+    allowed = np.hstack([np.ones((len(prior), keep.sum()), bool), state.allowed])
     return State(rows, loadings, noise, np.hstack([prior, state.prior]), allowed)
 
 
