@@ -1,4 +1,4 @@
-"""The deep model's `with_priors` beside a fresh fit: seconds and held-out score.
+"""The deep model's `with_priors` beside a fresh fit: processor seconds and held-out score.
 
 python benchmarks/warm_start.py
 """
@@ -24,9 +24,9 @@ def cases():
 
 
 def timed(estimator, train, test):
-    began = time.perf_counter()
+    began = time.process_time()
     estimator.fit(train)
-    return time.perf_counter() - began, estimator.score_samples(test)
+    return time.process_time() - began, estimator.score_samples(test)
 
 
 if __name__ == "__main__":

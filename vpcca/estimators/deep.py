@@ -56,8 +56,8 @@ class DeepPCCA(MultiViewEstimator):
         Whether ρ follows the encoders' measured correlation, or is learned by gradient. By
         default it is tied, except among three or more tables.
     augment
-        Show the agreement term slightly turned, scaled and shifted images. This helps when what
-        the views share is not a position or an angle.
+        Train image encoders on images that are turned, scaled and shifted by up to 15%, where
+        the default ones get 5%. This helps when what the views share is not a position or angle.
     published
         Use the paper's objective: see `as_published`.
     max_epochs

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
 PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 3
+JITTER, AUGMENTED_JITTER = 0.05, 0.15  # the most that an entry of the affine map changes
 INPUT_DROPOUT, NARROW_TABLE = 0.2, 32  # a narrow table has no columns to spare
 PUBLISHED_VARIANCES = {"phi": 500.0, "eps": 2.0}  # the authors' choice for noisy MNIST
 
@@ -60,7 +61,7 @@ def assemble(settings: DeepPCCA, schema: Schema, n_shared: int) -> DeepGuide:
     priors = site_priors(settings, schema, n_shared)
     decoders = {view: _decoder(settings, schema, view, n_shared) for view in schema.views}
     encoders = {view: _encoder(settings, schema, view, n_shared) for view in schema.views}
-    training = settings.primary_view, settings.agreement, settings.augment
+    training = settings.primary_view, settings.agreement
     if not settings.published:
         # Among three or more tables, much is shared by only some. The linear start finds that,
         # and the latent penalty and a tied ρ, which treat all pairs alike, would undo it.
@@ -110,8 +111,10 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     n_latents = n_shared + settings.n_private
     n_out = 2 * n_latents + n_shared
     body = copy.deepcopy((settings.encoders or {}).get(view))
-    if split := body is None and _is_picture(layout):
+    jitter = AUGMENTED_JITTER if settings.augment and _is_picture(layout) else 0.0
+    if body is None and _is_picture(layout):
         body = ImageEncoder(layout.shape)
+        jitter = jitter or (0.0 if settings.published else JITTER)
     network: nn.Module
     project = body is None and layout.n_outputs > 2 * MAX_AXES
     if body is None:
@@ -120,7 +123,7 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     else:
         head = nn.Linear(_output_width(body, input_shape(layout)), n_out)
         network = nn.Sequential(body, nn.Flatten(), head)
-    return Encoder(network, layout, schema.n_covariates, n_shared, n_latents, project, split)
+    return Encoder(network, layout, schema.n_covariates, n_shared, n_latents, project, jitter)
 
 
 def _decoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> Decoder:

@@ -47,7 +47,6 @@ class DeepGuide(Program):
         encoders: Mapping[str, Encoder],
         primary_view: str | None,
         agreement_weight: float,
-        augment: bool = False,
         align_latents: bool = True,
     ) -> None:
         super().__init__(model.reader)
@@ -57,7 +56,7 @@ class DeepGuide(Program):
             {site: HyperGuide(prior) for site, prior in model.priors.items()}
         )
         self.primary_view, self.agreement_weight = primary_view, agreement_weight
-        self.augment, self.align_latents = augment, align_latents
+        self.align_latents = align_latents
         self.register_buffer("epochs_run", torch.zeros((), dtype=torch.int64))
         self.register_buffer("linear_checksum", torch.zeros(()))
 
@@ -71,9 +70,7 @@ class DeepGuide(Program):
             hyper_guide()
         encoding = self.encode(batch)
         if self.training:
-            # Only the agreement term sees jittered images: the ELBO is that of the real ones.
-            seen = self.encode(batch, jitter=True) if self.augment else encoding
-            penalty = self.agree(batch, seen, MOMENTUM)
+            penalty = self.agree(batch, encoding, MOMENTUM)
             self.last_penalty = penalty.detach()
             # In a guide, a factor adds to the loss.
             pyro.factor("agreement", weight * len(batch) * penalty, has_rsample=True)
@@ -95,8 +92,8 @@ class DeepGuide(Program):
         """Both programs as one module, whose state is the whole fit."""
         return nn.ModuleDict({"model": self.model, "guide": self})
 
-    def encode(self, batch: Batch, jitter: bool = False) -> Encoding:
-        (mean, scale, logits, doubt), present = self._encode(self.encoders, batch, jitter)
+    def encode(self, batch: Batch) -> Encoding:
+        (mean, scale, logits, doubt), present = self._encode(self.encoders, batch)
         if any(observed.mask is not None for observed in batch.views.values()):
             rho = self.model.padded(self.model.correlations.detach()).clamp(min=1e-12)
             mean, variance = holes.mend(mean, doubt, rho, self.voters(present))
@@ -171,9 +168,7 @@ class DeepGuide(Program):
         voters = self.voters(present)
         return MAX_P * ((logits * voters).sum(1) / voters.sum(1).clamp(min=1)).sigmoid() + 1e-8
 
-    def _encode(
-        self, encoders: ModulesByName, batch: Batch, jitter: bool = False
-    ) -> tuple[ViewMoments, Tensor]:
+    def _encode(self, encoders: ModulesByName, batch: Batch) -> tuple[ViewMoments, Tensor]:
         """Each view's moments and presence, stacked on axis 1. Absent rows meet no network."""
         zeros = batch.covariates.new_zeros(len(batch), self.model.n_shared + self.model.n_private)
         blank = ViewMoments(zeros, zeros + 1, zeros[:, : self.model.n_shared], zeros)
@@ -182,12 +177,12 @@ class DeepGuide(Program):
             present = batch.present(view)
             presence.append(zeros[:, 0] + present)
             if present is True:
-                by_view.append(encoder(batch.views[view], batch.covariates, jitter))
+                by_view.append(encoder(batch.views[view], batch.covariates))
             elif present is False or not present.any():
                 by_view.append(blank)
             else:
                 rows = batch[present]
-                found = zip(blank, encoder(rows.views[view], rows.covariates, jitter), strict=True)
+                found = zip(blank, encoder(rows.views[view], rows.covariates), strict=True)
                 by_view.append([default.index_put((present,), part) for default, part in found])
         stacked = ViewMoments(*(torch.stack(part, 1) for part in zip(*by_view, strict=True)))
         return stacked, torch.stack(presence, 1)[..., None]

@@ -28,9 +28,9 @@ class Encoder(nn.Module):
     """Standardises a view, takes out the covariates' effect, fills its holes and runs a network.
 
     The network's output is [μ, raw σ², logit p]. With ``project``, its input is the view's
-    `MAX_AXES` leading principal components. With ``split``, the private means come from a small
-    network of their own on those components, since the agreement term takes over the main one's
-    features and private latents would go unused.
+    `MAX_AXES` leading principal components. With ``jitter``, it trains on slightly moved images,
+    and the private means come from a small network of their own, on the unmoved components. The
+    agreement term would otherwise take over all features, and leave the private latents unused.
     """
 
     center: Tensor
@@ -49,11 +49,11 @@ class Encoder(nn.Module):
         n_shared: int,
         n_latents: int,
         project: bool = False,
-        split: bool = False,
+        jitter: float = 0.0,
     ) -> None:
         super().__init__()
         self.network = Quick(network)
-        self.layout, self.project = layout, project
+        self.layout, self.project, self.jitter = layout, project, jitter
         self.widths = [n_latents, n_latents, n_shared]
         width, n_axes = layout.n_outputs, min(layout.n_outputs, MAX_AXES)
         self.register_buffer("center", torch.zeros(width))
@@ -64,12 +64,12 @@ class Encoder(nn.Module):
         self.register_buffer("axis_scales", torch.ones(n_axes))
         self.register_buffer("doubts", torch.zeros(len(holes.SEEN_SHARES), n_latents))
         self.private = None
-        if split and (n_private := n_latents - n_shared):
+        if jitter and (n_private := n_latents - n_shared):
             layers = nn.Linear(n_axes + n_shared, 256), nn.SiLU(), nn.Linear(256, n_private)
             self.private = nn.Sequential(*layers)
 
-    def forward(self, observed: Observed, covariates: Tensor, jitter: bool = False) -> ViewMoments:
-        return self.moments(self.standardised(observed, covariates), jitter)
+    def forward(self, observed: Observed, covariates: Tensor) -> ViewMoments:
+        return self.moments(self.standardised(observed, covariates))
 
     def standardised(self, observed: Observed, covariates: Tensor) -> Observed:
         values, mask = self.layout.likelihood.linearise(observed)
@@ -86,11 +86,12 @@ class Encoder(nn.Module):
     def components(self, x: Tensor) -> Tensor:
         return x @ self.axes / self.axis_scales
 
-    def moments(self, standardised: Observed, jitter: bool = False) -> ViewMoments:
+    def moments(self, standardised: Observed) -> ViewMoments:
         x, mask = self.filled(standardised), standardised.mask
         inputs = self.components(x) if self.project else x.unflatten(1, input_shape(self.layout))
-        output = self.network(jittered(inputs) if jitter and inputs.dim() > 2 else inputs)
-        mean, raw, logits = output.split(self.widths, -1)
+        if self.training and self.jitter:
+            inputs = jittered(inputs, self.jitter)
+        mean, raw, logits = self.network(inputs).split(self.widths, -1)
         if self.private is not None:
             shared = mean[:, : logits.shape[1]]
             private = self.private(torch.cat([self.components(x), shared.detach()], -1))
@@ -129,8 +130,8 @@ class ImageEncoder(nn.Module):
         for depth, stride in enumerate(strides):
             wider, kernel = min(32 * 2**depth, 128), 5 if depth == 0 else 3
             layers += [
-                nn.Conv2d(channels, wider, kernel, stride, padding=kernel // 2, bias=False),
-                nn.BatchNorm2d(wider),
+                nn.Conv2d(channels, wider, kernel, stride, padding=kernel // 2, bias=depth == 0),
+                nn.BatchNorm2d(wider) if depth else nn.Identity(),  # the first would cost the most
                 nn.ReLU(inplace=True),
             ]
             channels, height, width = wider, -(-height // stride), -(-width // stride)
@@ -142,7 +143,7 @@ class ImageEncoder(nn.Module):
         return self.dense(self.convolutions(images).permute(0, 2, 3, 1).flatten(1))
 
 
-def jittered(x: Tensor, amount: float = 0.15) -> Tensor:
+def jittered(x: Tensor, amount: float) -> Tensor:
     """Each image turned, scaled, sheared and shifted a little, at random."""
     images = x.reshape(-1, *as_channels(x.shape[1:]))
     change = amount * (2 * torch.rand(len(x), 2, 3, device=x.device) - 1)

@@ -27,13 +27,12 @@ class PublishedGuide(DeepGuide):
         correlation_encoders: Mapping[str, Encoder],
         primary_view: str | None,
         agreement_weight: float,
-        augment: bool,
     ) -> None:
-        super().__init__(model, encoders, primary_view, agreement_weight, augment)
+        super().__init__(model, encoders, primary_view, agreement_weight)
         self.correlation_encoders = ModulesByName(dict(correlation_encoders))
 
-    def encode(self, batch: Batch, jitter: bool = False) -> Encoding:
-        moments, present = self._encode(self.encoders, batch, jitter)
+    def encode(self, batch: Batch) -> Encoding:
+        moments, present = self._encode(self.encoders, batch)
         votes, _ = self._encode(self.correlation_encoders, batch)
         return Encoding(moments.mean, moments.scale, self._vote(votes.logits, present), present)
 
