@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vpcca.data import Dataset, Views, ViewSchema
 from vpcca.data.labels import listing
-from vpcca.estimators.base import Forecaster
+from vpcca.estimators.engine import Forecaster
 from vpcca.inference.draws import Forecast
 from vpcca.inference.sparse.predictive import components
 from vpcca.model.batch import Batch

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import copy
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import is_dataclass
 from os import PathLike
 from typing import Any, Self
 
@@ -16,52 +12,30 @@ import pandas as pd
 import torch
 import xarray as xr
 from pyro import poutine
-from sklearn import get_config
-from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.base import TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled
 from vpcca.estimators.checks import check_count, check_draws_fit, check_level
-from vpcca.inference.draws import Forecast, central_interval
-from vpcca.inference.monitor import Callback, Monitor, progress_bar
-from vpcca.inference.runtime import RandomState, as_seed, choose_device, isolated
+from vpcca.estimators.engine import Engine
+from vpcca.inference.monitor import Callback, Monitor
+from vpcca.inference.runtime import RandomState, as_seed, isolated
 from vpcca.model.batch import Batch
-from vpcca.model.likelihoods import Categorical, as_likelihood
+from vpcca.model.likelihoods import Categorical
 from vpcca.model.priors import PriorChoice
 
-Forecaster = Callable[[Batch, Sequence[str]], dict[str, Forecast]]
-
-CELLS_PER_CHUNK = 2**22  # draws × rows × features held at once
-MEAN_DRAWS = 64
 INTERVAL_DRAWS = 512
 SCORE_DRAWS = 256
 
 
-class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The methods of `DeepPCCA` and `SparsePCCA`.
 
     ``views`` is a `Views`, or anything that makes one. After the fit, any subset of the views will
     do, and NaN marks a missing cell.
     """
-
-    priors: Mapping[str, PriorChoice] | None
-    likelihoods: Mapping[str, Any] | None
-    warm_start: bool
-    device: str | None
-    progress: bool
-    random_state: RandomState
-
-    schema_: Schema
-    model_: Any
-    guide_: Any
-    history_: pd.DataFrame
-    converged_: bool
-    _fitted_settings: dict[str, Any]
-
-    _start: Self | None = None  # what `with_priors` hands on; `clone` leaves it behind
 
     def fit(
         self, views: Any, y: None = None, covariates: Any = None, callback: Callback | None = None
@@ -270,169 +244,3 @@ class MultiViewEstimator(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_
         from vpcca.pages import fit_html
 
         return fit_html(self)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
-
-    # What each estimator fills in. Batches arrive on `_device`, inside `isolated` and `no_grad`.
-
-    @abstractmethod
-    def _check_settings(self) -> None:
-        """Raise if a constructor argument is wrong."""
-
-    @abstractmethod
-    def _check_priors(self, schema: Schema) -> None:
-        """Raise if ``priors`` names an unknown site, or holds a prior that cannot be served."""
-
-    @abstractmethod
-    def _build(self, data: Dataset) -> tuple[Any, Any]:
-        """An untrained model and guide. The model keeps ``schema_`` as its ``reader``."""
-
-    @abstractmethod
-    def _fit(self, data: Dataset, start: Self | None, monitor: Monitor) -> None:
-        """Set ``model_``, ``guide_`` and ``converged_``, and leave ``start`` as it is."""
-
-    @abstractmethod
-    def _latent_names(self) -> list[str]: ...
-
-    @abstractmethod
-    def _latent_means(self, batch: Batch) -> Tensor: ...
-
-    @abstractmethod
-    def _posterior(self, data: Dataset, n_draws: int) -> dict[str, Tensor]:
-        """Draws of each site, shaped (chain, draw, ...)."""
-
-    @abstractmethod
-    def _site_axes(self, site: str) -> labelled.Axes:
-        """The name and labels of each of a site's axes after chain and draw; {} if unknown."""
-
-    @abstractmethod
-    def _forecaster(self, n_draws: int, common: bool) -> Forecaster:
-        """Draw what all rows share, and return a function that forecasts views of a batch.
-
-        With ``common``, every row must use the same random numbers.
-        """
-
-    @abstractmethod
-    def _log_evidence(self, batch: Batch, n_draws: int) -> Tensor:
-        """log p(observed cells) of each row on the model's scale, by common random numbers."""
-
-    @abstractmethod
-    def _state(self) -> dict[str, Tensor]:
-        """Everything learned, beyond ``schema_``, ``history_`` and ``converged_``. No rows."""
-
-    @abstractmethod
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        """Undo `_state`, given the settings and ``schema_``."""
-
-    def _learn_schema(self, views: Any, covariates: Any) -> Schema:
-        return Schema.learn(views, covariates, self.likelihoods)
-
-    def _adopt(self, model: Any, guide: Any) -> None:
-        """Take a trained pair as this estimator's own."""
-        self.model_, self.guide_ = model.eval(), guide.eval()
-
-    def _shown(self, site: str, draws: Tensor) -> Tensor:
-        """The part of a site's prior draws (chain, draw, ...) that `_site_axes` labels."""
-        return draws
-
-    def _latent_width(self) -> int:
-        """How many numbers one posterior draw of one row has."""
-        return len(self._latent_names())
-
-    def _mean(self, batch: Batch, view: str) -> Tensor:
-        forecast = self._forecaster(MEAN_DRAWS, common=True)(batch, [view])[view]
-        return self.schema_.view(view).likelihood.predict(*forecast)
-
-    def _interval(self, batch: Batch, view: str, level: float, n_draws: int) -> Tensor:
-        forecast = self._forecaster(n_draws, common=True)(batch, [view])[view]
-        return central_interval(self.schema_.view(view).likelihood, forecast, level)
-
-    def _chunk_rows(self, n_draws: int) -> int:
-        """How many rows to work on at once."""
-        return int(np.clip(CELLS_PER_CHUNK // (n_draws * max(self._n_cells(), 256)), 1, 2048))
-
-    # The machinery under the public methods.
-
-    @property
-    def _device(self) -> torch.device:
-        return getattr(self.model_, "device", None) or choose_device(self.device)
-
-    def _read(self, views: Any, covariates: Any) -> Dataset:
-        check_is_fitted(self)
-        return self.schema_.read(views, covariates)
-
-    def _n_cells(self) -> int:
-        return sum(layout.n_outputs for layout in self.schema_.layouts.values())
-
-    def _frozen_copy(self) -> Self:
-        """A copy that remembers its settings, which `set_params` may change before a `save`."""
-        fit = copy.copy(self)
-        fit._fitted_settings = self.get_params(deep=False)
-        return fit
-
-    def _with_programs(self, model: Any, guide: Any) -> Self:
-        fit = self._frozen_copy()
-        fit.schema_, fit.history_, fit.converged_ = model.reader, pd.DataFrame(), False
-        fit._adopt(model, guide)
-        return fit
-
-    def _check_same_likelihoods(self, likelihoods: Mapping[str, Any] | None) -> None:
-        for view in {*self.schema_.views, *(likelihoods or {})}:
-            fitted = self.schema_.view(view).likelihood
-            asked = as_likelihood((likelihoods or {}).get(view, "normal"))
-            # A shipped likelihood must match in its settings too; category counts come from data.
-            by_value = is_dataclass(asked) and not isinstance(asked, Categorical)
-            if type(asked) is not type(fitted) or (by_value and asked != fitted):
-                raise ValueError(
-                    f"View {view!r} was fitted with {fitted!r}, so the fit cannot go on with "
-                    f"{asked!r}. Fit a new estimator."
-                )
-
-    @contextmanager
-    def _drawing(self, random_state: RandomState) -> Iterator[None]:
-        seed = as_seed(self.random_state if random_state is None else random_state)
-        with isolated(seed), torch.no_grad():
-            yield
-
-    def _chunks(self, data: Dataset, n_draws: int) -> Iterator[Batch]:
-        with progress_bar("rows", len(data), self.progress) as bar:
-            for batch in data.batches(self._chunk_rows(n_draws)):
-                yield batch.to(self._device)
-                bar.update(len(batch))
-
-    def _by_rows(
-        self, data: Dataset, compute: Callable[[Batch], Tensor], n_draws: int = 1
-    ) -> np.ndarray:
-        """Apply ``compute`` to chunks of rows, each with the same random numbers."""
-        parts = []
-        with isolated(0), torch.no_grad():
-            for batch in self._chunks(data, n_draws):
-                torch.manual_seed(0)
-                parts.append(compute(batch).cpu().numpy())
-        return np.concatenate(parts)
-
-    def _predicted(self, data: Dataset, view: str) -> np.ndarray:
-        target = self.schema_.view(view)
-        return target.restore(self._by_rows(data, lambda b: self._mean(b, view), MEAN_DRAWS))
-
-    def _draw_cells(self, data: Dataset, n_draws: int, noise: bool = True) -> dict[str, np.ndarray]:
-        """Draws of every view on the model's scale, (draws, rows, features)."""
-        check_draws_fit(n_draws, len(data), self._n_cells())
-        layouts = self.schema_.layouts
-        forecast = self._forecaster(n_draws, common=False)
-        parts: dict[str, list[Tensor]] = {view: [] for view in layouts}
-        for batch in self._chunks(data, n_draws):
-            for view, drawn in forecast(batch, list(layouts)).items():
-                likelihood = layouts[view].likelihood
-                if noise:
-                    parts[view].append(likelihood.rows(*drawn).sample().cpu())
-                else:
-                    parts[view].append(likelihood.predict(*(x[None] for x in drawn)).cpu())
-        return {view: torch.cat(parts.pop(view), 1).numpy() for view in layouts}
-
-    def _as_output(self, latents: np.ndarray, names: list[str], data: Dataset) -> Any:
-        own = getattr(self, "_sklearn_output_config", {})
-        if own.get("transform", get_config()["transform_output"]) == "pandas":
-            return pd.DataFrame(latents, index=data.index, columns=names)
-        return latents

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled
-from vpcca.estimators.base import Forecaster, MultiViewEstimator
+from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import check_count, check_positive
 from vpcca.estimators.deep_build import assemble, choose_n_shared, site_priors
 from vpcca.estimators.deep_fit import fit_guide, started
+from vpcca.estimators.engine import Forecaster
 from vpcca.guides.shared import NormalMixture
 from vpcca.inference.draws import Forecast
 from vpcca.inference.latents import log_evidence, posterior_draws

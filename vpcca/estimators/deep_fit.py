@@ -42,7 +42,9 @@ def fit_guide(
         # A linear start that was kept has nothing to add to, unless it is the same data's.
         if not earlier.is_linear or (new_priors and _has_fitted(earlier, data)):
             brief = new_priors and settings.max_epochs == start.max_epochs
-            return _go_on(settings, data, earlier, monitor, brief)
+            guide, converged = _go_on(settings, data, earlier, monitor, brief)
+            # A brief run is too short to level off, and is only as good as its start.
+            return guide, start.converged_ if brief else converged
     # Clusters are found far more surely in a φ that has been learned than in a random one.
     priors = settings.priors or {}
     plain = copy.copy(settings)
@@ -50,7 +52,7 @@ def fit_guide(
     guide, converged = _fit_afresh(plain, data, monitor)
     if len(plain.priors) == len(priors):
         return guide, converged
-    return _go_on(settings, data, guide, monitor, brief=True)
+    return _go_on(settings, data, guide, monitor, brief=True)[0], converged
 
 
 def started(settings: DeepPCCA, data: Dataset, n_shared: int) -> DeepGuide:

@@ -1,4 +1,4 @@
-"""How far the views agree over a batch: the two parts of the agreement term, and ρ."""
+"""How far the views agree over a batch: the parts of the agreement term, and ρ."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ def leak_penalty(shared: Tensor, private: Tensor, present: Tensor) -> Tensor:
     """The squared covariance of each view's private means with its shared ones.
 
     If what is shared leaks into the private latents, the decoder reads it there, and draws
-    across views lose it. Two halves of the batch multiply, so chance covariance costs nothing.
+    across views lose it. Random halves of the batch multiply, so chance covariance is free.
     """
     halves = []
-    for half in (slice(0, None, 2), slice(1, None, 2)):
+    for half in torch.randperm(len(shared)).tensor_split(2):
         weights = present[half] / present[half].sum(0).clamp(min=1)
         centred = shared[half].detach() - (weights * shared[half].detach()).sum(0)
         halves.append(torch.einsum("nmi,nmj->mij", weights * centred, private[half]))

@@ -85,7 +85,10 @@ def train(
             note(record)
             if stalled := epoch - best.epoch > max(PATIENCE * schedule.epochs, 3):
                 break
+    if monitor.interrupted and _is_finite(pair):  # part of an epoch may be much work
+        best.offer(_validate(guide, held_out).get("held_out_objective", math.inf), schedule.epochs)
     best.restore()
+    pair.zero_grad()
     converged = not recoveries and (stalled or best.has_levelled())
     return Outcome(converged, stalled, best.score - first)
 
@@ -124,9 +127,9 @@ def _loss(guide: DeepGuide, batch: Batch, n_rows: int, particles: int) -> tuple[
 def _descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
     for group in optimiser.param_groups:
         group["lr"] = rate
-    optimiser.zero_grad()
-    loss.backward()
+    loss.backward(inputs=[w for group in optimiser.param_groups for w in group["params"]])
     optimiser.step()
+    optimiser.zero_grad()
 
 
 @torch.no_grad()
@@ -151,7 +154,7 @@ def _optimiser(pair: nn.Module) -> torch.optim.Optimizer:
     images = (module for module in pair.modules() if isinstance(module, ImageEncoder))
     strong = {weight for module in images for weight in module.parameters()}
     by_decay = defaultdict(list)
-    for weight in pair.parameters():
+    for weight in filter(lambda weight: weight.requires_grad, pair.parameters()):
         decay = IMAGE_WEIGHT_DECAY if weight in strong else WEIGHT_DECAY
         by_decay[decay if weight.dim() > 1 else 0.0].append(weight)
     groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
