@@ -149,6 +149,11 @@ def test_wrong_settings_are_refused_by_name(views, settings, message):
         model(**settings).fit(views)
 
 
+def test_draws_of_more_loadings_than_memory_holds_are_refused(views):
+    with pytest.raises(ValueError, match="draws of these loadings"):
+        model().fit(views).sample_posterior(rows(views, slice(1)), 10**8)
+
+
 def test_a_priors_own_settings_are_checked():
     with pytest.raises(ValueError, match="Horseshoe's scale"):
         priors.Horseshoe(scale=-1.0)

@@ -102,6 +102,16 @@ def test_draws_are_conditional_on_the_loadings_and_one_noise_level_a_view():
     np.testing.assert_allclose(fit.noise_["a"], fit.noise_["a"].iloc[0])
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_warm_start_goes_on_from_the_point_reached():
+    views, _ = simulate()
+    fit = model(
+        method="map", max_iter=20, tol=0, warm_start=True, priors={"noise": GammaPrecision(A, B)}
+    )
+    objective = fit.fit(views).fit(views).history_.objective
+    assert objective[20] < objective[10]
+
+
 def test_a_strong_noise_prior_is_obeyed():
     views, _ = simulate()
     fit = model(method="map", priors={"noise": GammaPrecision(1e6, 0.64e6)}).fit(views)

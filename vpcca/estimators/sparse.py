@@ -16,8 +16,9 @@ from torch.distributions import Distribution
 
 from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled, sparse_results
-from vpcca.estimators.base import CELLS_PER_CHUNK, Forecaster, MultiViewEstimator
-from vpcca.estimators.checks import check_count, check_draws_fit, check_positive
+from vpcca.estimators.base import MultiViewEstimator
+from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
+from vpcca.estimators.engine import CELLS_PER_CHUNK, Forecaster
 from vpcca.estimators.sparse_solvers import Problem, obstacle
 from vpcca.guides.sparse import SparseGuide, check_support
 from vpcca.inference.monitor import Monitor
@@ -245,7 +246,7 @@ class SparsePCCA(MultiViewEstimator):
         return self._active(predictive.factor_means(self.guide_, batch))
 
     def _posterior(self, data: Dataset, n_draws: int) -> dict[str, Tensor]:
-        check_draws_fit(n_draws, self._n_cells(), self.model_.n_factors)
+        self._check_loadings_fit(n_draws)
         draws = predictive.posterior_draws(self.guide_, self._chunks(data, 1), n_draws)
         return {site: self._shown(site, values) for site, values in draws.items()}
 
@@ -288,6 +289,8 @@ class SparsePCCA(MultiViewEstimator):
         return views[0], ()
 
     def _forecaster(self, n_draws: int, common: bool) -> Forecaster:
+        if not common:
+            self._check_loadings_fit(n_draws)
         return predictive.Forecaster(self.guide_, n_draws, common)
 
     def _log_evidence(self, batch: Batch, n_draws: int) -> Tensor:
@@ -324,6 +327,13 @@ class SparsePCCA(MultiViewEstimator):
         """Whether means, intervals and scores need no draws."""
         gaussian = all(type(view.likelihood) is Normal for view in self.schema_.views.values())
         return gaussian and not self.guide_.draws and self.guide_.factor_prior().is_gaussian
+
+    def _check_loadings_fit(self, n_draws: int) -> None:
+        most = MAX_DRAW_BYTES // (4 * self._n_cells() * self.model_.n_factors)
+        if n_draws > most:
+            raise ValueError(
+                f"Only {most:,} draws of these loadings fit in memory, not {n_draws:,}."
+            )
 
     def _method(self) -> str:
         if self.method != "auto":

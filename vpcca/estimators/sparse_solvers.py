@@ -63,10 +63,9 @@ class Problem:
 
     def solve(self) -> tuple[SparseGuide, bool]:
         """The guide, with its model, and whether the solver converged."""
-        if lacking := [
-            view for view in self.data.schema.views if not self.data.present(view).any()
-        ]:
-            raise ValueError(f"A fit needs every view, but no row has {lacking[0]!r}.")
+        for view in self.data.schema.views:
+            if not self.data.present(view).any():
+                raise ValueError(f"A fit needs every view, but no row has {view!r}.")
         methods = {"variational": self._variational, "map": self._map}
         return methods.get(self.method, self._by_gradients)()
 
@@ -88,7 +87,9 @@ class Problem:
 
     def _map(self) -> tuple[SparseGuide, bool]:
         blocks = self._blocks()
-        state, settings = self._quiet_closed_form(blocks), self._conjugate
+        goes_on = self.earlier is not None and self.earlier.is_point
+        state = (goes_on and self._earlier_state(blocks)) or self._quiet_closed_form(blocks)
+        settings = self._conjugate
         rates = np.array([noise_rate(noise, settings) for noise in state.noise])
         penalties = majorise.Penalties(settings.noise_shape, rates, self.settings["alpha"])
         point = majorise.Point(
@@ -177,8 +178,7 @@ class Problem:
 
     def _earlier_estimate(self, earlier: SparseGuide) -> Estimate:
         """The earlier fit, with only its strongest factors if ``n_factors`` is now lower."""
-        estimate = handover.from_guide(earlier)
-        estimate = handover.canonical(estimate)
+        estimate = handover.canonical(handover.from_guide(earlier))
         free = estimate.allowed.all(0)
         keep = ~free | (free.cumsum() <= (self.settings["n_factors"] or np.inf))
         estimate = estimate.turned(np.eye(len(keep))[:, keep])
