@@ -57,8 +57,8 @@ class DeepPCCA(MultiViewEstimator):
         Whether ρ follows the encoders' measured correlation, or is learned by gradient. By
         default it is tied, except among three or more tables.
     augment
-        Train image encoders on images that are turned, scaled and shifted by up to 15%, where
-        the default ones get 5%. This helps when what the views share is not a position or angle.
+        Train image encoders on images that are turned, scaled and shifted by up to 20%, where
+        the default ones get 10%. This helps when what the views share is not a position or angle.
     published
         Use the paper's objective: see `as_published`.
     max_epochs

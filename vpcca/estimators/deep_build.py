@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
 PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 3
-JITTER, AUGMENTED_JITTER = 0.05, 0.15  # the most that an entry of the affine map changes
+JITTER, AUGMENTED_JITTER = 0.1, 0.2  # the most that an entry of the affine map changes
 INPUT_DROPOUT, NARROW_TABLE = 0.2, 32  # a narrow table has no columns to spare
 PUBLISHED_VARIANCES = {"phi": 500.0, "eps": 2.0}  # the authors' choice for noisy MNIST
 

@@ -13,7 +13,7 @@ from vpcca.model.deep import DeepModel
 
 CELL_WEIGHT = 1 / 30  # of one cell's squared error, against the latent penalty
 CALIBRATION = 0.1  # of the draws' spread, against the squared error
-LEAK_WEIGHT = 0.15  # more leaves private latents unused; less lets draws across views stray
+LEAK_WEIGHT = 0.3  # more leaves private latents unused; less lets draws across views stray
 THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
 IN_USE = 0.2  # below this variance a coordinate's mean says little, however well it correlates

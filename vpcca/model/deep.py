@@ -58,7 +58,9 @@ class DeepModel(Program):
         """z_m = W_m φ + ε_m, with the model's own loadings W_m = √ρ_m."""
         rho = self.correlations[self.views.index(view)]
         phi, eps = self.rulers["phi"].standardise(phi), self.rulers[f"eps_{view}"].standardise(eps)
-        return self.padded(rho.sqrt() * phi) + (1 - self.padded(rho)).sqrt() * eps
+        z = self.padded(rho.sqrt() * phi) + (1 - self.padded(rho)).sqrt() * eps
+        is_shaken = self.training and self.layouts[view].is_image
+        return _shaken(z, self.padded(rho.detach())) if is_shaken else z
 
     def observe(self, view: str, z: Tensor, batch: Batch) -> Tensor:
         """x_m given z_m: observed if the batch has the view, and else drawn."""
@@ -80,6 +82,14 @@ class DeepModel(Program):
     def padded(self, shared: Tensor) -> Tensor:
         """Values on the shared coordinates, followed by zeros on the private ones."""
         return F.pad(shared, (0, self.n_private))
+
+
+def _shaken(z: Tensor, rho: Tensor) -> Tensor:
+    """Training noise on what is strongly shared, about as large as a draw across views has.
+
+    An image decoder would otherwise read meaning into deviations that those draws make up.
+    """
+    return z + rho**2 * (2 * (1 - rho**2)).sqrt() * torch.randn_like(z)
 
 
 class Ruler(nn.Module):
