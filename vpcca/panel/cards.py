@@ -36,7 +36,8 @@ def plain(text: str) -> str:
 
 
 def code(text: str) -> str:
-    return f'<code style="white-space: pre-wrap; user-select: all">{escape(text)}</code>'
+    style = "display: block; line-height: 1.4; white-space: pre-wrap; user-select: all"
+    return f'<code style="{style}">{escape(text)}</code>'
 
 
 def score_table(trials: Trials, chosen: int) -> str:
@@ -46,16 +47,13 @@ def score_table(trials: Trials, chosen: int) -> str:
     headings += [text for measure in measures for text in (HEADINGS[measure], "Against fit 0")]
     rows = ["".join(f'<th style="{CELL}">{heading}</th>' for heading in headings)]
     for number, trial in enumerate(trials):
-        seconds = "" if trial.seconds is None else f"{trial.seconds:.1f} s"
+        seconds = "" if trial.seconds is None else f"{trial.seconds:.1f}&nbsp;s"
         cells = [str(number), plain(trial.label), seconds]
         for measure in measures if number in scores.index else ():
             found = scores.loc[number]
             cells += [f"{found[measure]:,.3f}", _gap(found, measure) if number else ""]
         weight = "bold" if number == chosen else "normal"
-        styles = [f"{CELL}; font-weight: {weight}; white-space: nowrap"] * len(cells)
-        styles[1] += "; white-space: normal"
-        pairs = zip(styles, cells, strict=True)
-        rows.append("".join(f'<td style="{style}">{cell}</td>' for style, cell in pairs))
+        rows.append("".join(f'<td style="{CELL}; font-weight: {weight}">{c}</td>' for c in cells))
     explained = f" A gap is clear beyond {CLEAR} standard errors (±)." * (len(scores) > 1)
     table = "".join(f"<tr>{row}</tr>" for row in rows)
     return f"<table>{table}</table>{note(trials.scoring + explained)}"
@@ -92,7 +90,8 @@ def _gap(scores: pd.Series, measure: str) -> str:
     digits = 2 if error > 0.1 else 3 if error > 0.002 else 4
     verdict = "better" if (gap > 0) == (measure == "log_likelihood") else "worse"
     clear = abs(gap) > CLEAR * error
-    return f"{gap:+,.{digits}f} ± {error:,.{digits}f} {verdict if clear else 'unclear'}"
+    size = f"{gap:+,.{digits}f}&nbsp;±&nbsp;{error:,.{digits}f}"
+    return f"{size} {verdict if clear else 'unclear'}"
 
 
 def _card(number: int, trial: Trial, is_chosen: bool, shown: Shown) -> str:

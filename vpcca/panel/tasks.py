@@ -68,6 +68,7 @@ def draw(
     figure = Figure(PICTURE_INCHES, layout="constrained")
     ax = figure.add_subplot()
     plots.prior_posterior(fit, views, site, coordinate, ax=ax).set_title("", loc="left")
+    ax.locator_params("x", nbins=4)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=PICTURE_DPI)
     return picture.getvalue()

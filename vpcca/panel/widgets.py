@@ -96,7 +96,7 @@ class Panel:
         return self._trials.scores()
 
     def refit(self, site: str, family: str, **values: float) -> Self:
-        """Set the controls and press Refit. This returns at once: `wait` for the result."""
+        """Set the controls and press Refit. This waits for an earlier job, but not for its own."""
         check_names([site], self._sites, "site")
         check_names([family], self._sites[site].families, "family")
         parameters = self._sites[site].families[family].parameters
@@ -105,7 +105,7 @@ class Panel:
             _, low, high = parameters[name]
             if not low <= value <= high:
                 raise ValueError(f"The slider of {name} runs from {low} to {high}, not to {value}.")
-        self._finish()
+        self.wait()
         self._site.value, self._family.value = site, family
         for name, slider in self._sliders.items():
             slider.value = values.get(name, parameters[name].start)
