@@ -117,14 +117,17 @@ PEERS = {
 
 
 def main(contender, case, result):
-    """Short fits are repeated, for everyone alike, and the median time is kept."""
+    """Short fits are repeated, for everyone alike, and the median time is kept.
+
+    With one thread, processor time is what the clock would show on an idle machine.
+    """
     fit = (OURS | PEERS)[contender](dict(np.load(case)))
     open(result, "wb").close()  # tells the driver that imports are over and the clock runs
     seconds = []
     while sum(seconds) < REPEAT_FOR_SECONDS:
-        start = time.perf_counter()
+        start = time.process_time()
         reconstruct = fit()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     np.savez(result, seconds=np.median(seconds), **reconstruct())
 
 
