@@ -338,3 +338,10 @@ def test_pipelines_and_grid_searches_take_views_with_their_covariates(kind):
     search = GridSearchCV(pipeline, {f"{name}__random_state": [0, 1]}, cv=2, error_score="raise")
     assert search.fit(views, labels).best_score_ > 0.6
     assert np.isfinite(cross_val_score(make(kind), views, cv=2, error_score="raise")).all()
+
+
+def test_loading_leaves_the_global_seed_alone(fit, tmp_path):
+    fit.save(tmp_path / "fit.vpcca")
+    state = torch.get_rng_state()
+    vpcca.load(tmp_path / "fit.vpcca")
+    assert torch.equal(torch.get_rng_state(), state)

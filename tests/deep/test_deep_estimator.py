@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GridSearchCV
 from torch import nn
 
 from vpcca import DeepPCCA, Views, datasets, metrics
+from vpcca.priors import GaussianMixture
 
 
 def quick(*sizes, **settings):
@@ -157,3 +159,54 @@ def test_holes_are_filled_from_their_own_view_and_from_the_others():
         assert np.sqrt(((fit.impute(given)["a"] - truth)[hidden] ** 2).mean()) < 0.5
         lower, upper = fit.predict_interval(given, "a")
         assert 0.85 < ((lower < truth) & (truth < upper))[hidden].mean() < 0.98
+
+
+def test_surplus_shared_coordinates_cost_nothing(simulate):
+    (train, _), (test, _) = simulate(90), simulate(200, seed=1)
+    enough, surplus = (quick(n_shared).fit(train) for n_shared in (5, 30))
+    assert surplus.score(test) == pytest.approx(enough.score(test), abs=0.3)
+    assert surplus.correlations_[5:].max() < 0.001
+
+
+def test_one_view_gives_its_principal_components(three_views):
+    a = three_views["a"]
+    phi = quick(2, 0).fit({"a": a[:90]}).transform({"a": a})
+    first = PCA(1).fit((a[:90] - a[:90].mean(0)) / a[:90].std(0)).transform(a / a[:90].std(0))
+    assert abs(np.corrcoef(phi[:, 0], first[:, 0])[0, 1]) > 0.999
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_predicted_counts_have_the_mean_of_the_real_ones(likelihood):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(300, 3))
+    counts = rng.poisson(np.exp(3 + 0.4 * z @ rng.choice([-1, 1], (3, 5))))
+    views = {"a": z[:, :1] + 0.3 * rng.normal(size=(300, 4)), "b": counts}
+    fit = quick(likelihoods={"b": likelihood}, max_epochs=25).fit(views)
+    assert fit.predict({"a": views["a"]}, "b").mean() == pytest.approx(counts.mean(), rel=0.1)
+
+
+def test_a_rare_view_trains_with_batch_normalisation(three_views):
+    rare = np.where(np.arange(300)[:, None] < 12, three_views["b"], np.nan)
+    encoder = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4))
+    fit = quick(2, 1, encoders={"b": encoder}, batch_size=30).fit({**three_views, "b": rare})
+    assert np.isfinite(fit.history_).all(axis=None)
+
+
+def test_a_view_of_one_number_a_row_is_drawn_in_its_own_shape(three_views):
+    views = {"a": three_views["a"], "b": three_views["b"][:, 0]}
+    assert quick().fit(views).sample_predictive(views, 3)["b"].dims == ("chain", "draw", "row")
+
+
+def test_slips_are_named(three_view_fit, three_views):
+    with pytest.raises(ValueError, match="needs every view, but no row has 'b'"):
+        three_view_fit.with_priors().fit({"a": three_views["a"]})
+    with pytest.raises(TypeError, match="encoders must be a dict by view"):
+        quick(encoders=nn.Identity()).fit(three_views)
+    with pytest.raises(TypeError, match="Pass an instance"):
+        three_view_fit.with_priors(phi=GaussianMixture)
+    with pytest.raises(TypeError, match=r"Got torch\.distributions"):
+        three_view_fit.with_priors(phi=torch.distributions.Laplace(0.0, 1.0))
+    with pytest.raises(RuntimeError, match=r"encoder of 'a' .* rows of shape \(6,\)"):
+        quick(encoders={"a": nn.Linear(2, 2)}).fit(three_views)
+    with pytest.warns(UserWarning, match="covariates=table"):
+        quick(2).fit(three_views, pd.DataFrame({"batch": [0, 1] * 150}))

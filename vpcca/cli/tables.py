@@ -76,8 +76,8 @@ def _text_in(row: np.ndarray, line: int, names: Sequence[str], label: str, sourc
     where = f"line {line} ({label!r})" if label else f"line {line}"
     return (
         f"{where}, column {name!r} holds {text!r}, which is not a number. Give "
-        f"{source.option('missing', text)} if it means missing, or {source.option('drop', name)} "
-        "to leave the column out."
+        f"{source.option('missing', text)} if it means missing, {source.option('drop', name)} "
+        "to leave the column out, or --likelihood VIEW:categorical for a view of labels."
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,7 @@ class Schema:
         return len(self.covariate_names)
 
     def view(self, name: str) -> ViewSchema:
-        if name not in self.views:
+        if not isinstance(name, Hashable) or name not in self.views:
             raise ValueError(unknown_view(name, self.views))
         return self.views[name]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from vpcca.estimators import labelled
-from vpcca.estimators.checks import check_count, check_draws_fit, check_level
+from vpcca.estimators.checks import check_by_name, check_count, check_draws_fit, check_level
 from vpcca.estimators.engine import Engine
 from vpcca.inference.monitor import Callback, Monitor
 from vpcca.inference.runtime import RandomState, as_seed, isolated
@@ -45,7 +46,11 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         ``callback(record, total)`` is called with each new row of ``history_``, and may raise
         `KeyboardInterrupt` to stop.
         """
+        check_by_name(vars(self))
         self._check_settings()
+        if isinstance(y, pd.DataFrame | Mapping) and covariates is None:
+            message = "fit ignores its second argument, y. Pass covariates as covariates=table."
+            warnings.warn(message, stacklevel=2)
         start = self if self.warm_start and self.__sklearn_is_fitted__() else self._start
         monitor = Monitor(self.progress, callback)
         # The work is done on a copy, so that an error leaves the earlier fit whole.
@@ -55,8 +60,11 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         else:
             fit.schema_ = start.schema_
             start._check_same_likelihoods(self.likelihoods)
+        data = fit.schema_.read(views, covariates)
+        if lacking := [view for view in fit.schema_.views if not data.present(view).any()]:
+            raise ValueError(f"A fit needs every view, but no row has {lacking[0]!r}.")
         with isolated(as_seed(self.random_state)), torch.enable_grad():
-            fit._fit(fit.schema_.read(views, covariates), start, monitor)
+            fit._fit(data, start, monitor)
         earlier = self.history_.to_dict("records") if start is self else []
         fit.history_ = pd.DataFrame([*earlier, *monitor.records]).rename_axis("step")
         fit.converged_ = fit.converged_ and not monitor.interrupted
@@ -192,6 +200,7 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         """A new estimator with these priors, whose `fit` starts from this one's, if it has one."""
         new = clone(self)
         new.priors = {**(self.priors or {}), **priors}
+        check_by_name(vars(new))
         new._start = copy.copy(self) if self.__sklearn_is_fitted__() else self._start
         if new._start is not None:
             new._check_priors(new._start.schema_)
@@ -199,6 +208,7 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
 
     def build(self, views: Any, covariates: Any = None) -> tuple[Any, Any]:
         """An untrained model and guide for these views, as ordinary Pyro callables."""
+        check_by_name(vars(self))
         self._check_settings()
         fit = copy.copy(self)
         fit.schema_ = self._learn_schema(views, covariates)

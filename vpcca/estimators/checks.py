@@ -1,8 +1,9 @@
-"""Checks of the numbers that users pass."""
+"""Checks of the settings and arguments that users pass."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -23,6 +24,20 @@ def check_positive(name: str, value: Any, optional: bool = False, or_zero: bool 
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         kind = "zero or a positive number" if or_zero else "a positive number"
         raise ValueError(f"{name} must be {kind}, not {value!r}.")
+
+
+def check_by_name(settings: Mapping[str, Any]) -> None:
+    """The settings that hold an object for each site or view must be dicts of instances."""
+    for name in ("priors", "likelihoods", "encoders", "decoders"):
+        given, key = settings.get(name), "site" if name == "priors" else "view"
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError(f"{name} must be a dict by {key}, not a {type(given).__name__}.")
+        for place, value in (given or {}).items():
+            if isinstance(value, type):
+                raise TypeError(
+                    f"{name}[{place!r}] is the class {value.__name__}. "
+                    f"Pass an instance: {value.__name__}(...)."
+                )
 
 
 def check_level(level: Any) -> None:

@@ -247,8 +247,7 @@ class DeepPCCA(MultiViewEstimator):
         return dict(self.guide_.with_model().state_dict())
 
     def _restore(self, state: dict[str, Tensor]) -> None:
-        with isolated(0):
-            guide = assemble(self, self.schema_, state["model.correlation_logits"].shape[1])
+        guide = assemble(self, self.schema_, state["model.correlation_logits"].shape[1])
         guide.with_model().load_state_dict(state)
         guide.with_model().to(choose_device(self.device))
         self._adopt(guide.model, guide)

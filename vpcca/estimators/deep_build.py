@@ -121,7 +121,7 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
         n_in = MAX_AXES if project else layout.n_outputs
         network = Dense(n_in, n_out, INPUT_DROPOUT if n_in > NARROW_TABLE else 0.0)
     else:
-        head = nn.Linear(_output_width(body, input_shape(layout)), n_out)
+        head = nn.Linear(_output_width(body, input_shape(layout), f"encoder of {view!r}"), n_out)
         network = nn.Sequential(body, nn.Flatten(), head)
     return Encoder(network, layout, schema.n_covariates, n_shared, n_latents, project, jitter)
 
@@ -136,7 +136,9 @@ def _decoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> De
         network = ImageDecoder(n_latents, layout.shape, copies)
     elif network is None:
         network = Dense(n_latents, copies * layout.n_outputs)
-    elif (width := _output_width(network, (n_latents,))) != copies * layout.n_outputs:
+    elif (
+        width := _output_width(network, (n_latents,), f"decoder of {view!r}")
+    ) != copies * layout.n_outputs:
         raise ValueError(
             f"The decoder of view {view!r} gives {width} numbers a row, but must give "
             f"{copies * layout.n_outputs}"
@@ -146,5 +148,9 @@ def _decoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> De
 
 
 @torch.no_grad()
-def _output_width(network: nn.Module, shape: tuple[int, ...]) -> int:
-    return int(network.cpu().eval()(torch.zeros(2, *shape))[0].numel())
+def _output_width(network: nn.Module, shape: tuple[int, ...], role: str) -> int:
+    try:
+        return int(network.cpu().eval()(torch.zeros(2, *shape))[0].numel())
+    except Exception as error:
+        error.add_note(f"The {role} must be an nn.Module that takes rows of shape {shape}.")
+        raise

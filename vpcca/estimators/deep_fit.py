@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
-SAMPLE_ROWS, SAMPLE_CELLS = 4000, 2**25
+MIN_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_CELLS = 256, 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
 WARM_SHARE, WARM_PACE = 1 / 8, 1 / 4  # of the first fit's epochs and learning rate
@@ -172,7 +172,7 @@ def _train(
 
 def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
     """Training and held-out rows. The split has no seed, so a fit that goes on has the same."""
-    n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT)
+    n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT, _affordable_rows(data))
     if n_held < MIN_HELD_OUT:
         return data, None
     order = np.random.default_rng(0).permutation(len(data))
@@ -180,8 +180,13 @@ def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
 
 
 def _sample(data: Dataset) -> Batch:
-    n_rows = min(SAMPLE_ROWS, max(SAMPLE_CELLS // _n_cells(data), 256))
+    n_rows = min(SAMPLE_ROWS, _affordable_rows(data))
     return data.batch(torch.randperm(len(data))[:n_rows].numpy())
+
+
+def _affordable_rows(data: Dataset) -> int:
+    """How many rows one batch may hold."""
+    return max(SAMPLE_CELLS // _n_cells(data), MIN_SAMPLE_ROWS)
 
 
 def _n_cells(data: Dataset) -> int:

@@ -57,6 +57,8 @@ def prior(
 
 
 def _view_axes(view: ViewSchema) -> Axes:
+    if not view.shape:
+        return {"row": None}
     if len(view.shape) == 1:
         return {"row": None, f"{view.name}_feature": view.columns}
     names = ("channel", "y", "x")[-len(view.shape) :]

@@ -87,11 +87,14 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
         m, layout, observed = model.views.index(view), model.layouts[view], batch.views[view]
         z = model.padded(rho[m].sqrt() * phi[m])
         predictor, noise = model.decoders[view](z, batch.covariates)
-        misfit = layout.likelihood.deviance(predictor, observed)
+        spread = (1 - model.padded(rho[m] * (1 - s[m]))).sqrt()
+        with torch.set_grad_enabled(model.training and layout.likelihood.continuous):
+            drawn, _ = model.decoders[view](z + spread * torch.randn_like(z), batch.covariates)
+        # A prediction averages over draws, which under a log link exceeds the mean draw's.
+        lift = layout.likelihood.lift((drawn - predictor).detach(), noise.detach())
+        misfit = layout.likelihood.deviance(predictor + lift, observed)
         total = total + (misfit * observed.present).mean() / layout.n_features
         if model.training and layout.likelihood.continuous:
-            spread = (1 - model.padded(rho[m] * (1 - s[m]))).sqrt()
-            drawn, _ = model.decoders[view](z + spread * torch.randn_like(z), batch.covariates)
             total = total + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
     return total * prediction_weight(model)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vpcca.guides import holes
 from vpcca.model.batch import Layout, Observed
 from vpcca.model.networks import Quick, as_channels
+from vpcca.model.program import mode
 
 MIN_SCALE = 1e-3
 MAX_AXES = 256
@@ -91,7 +92,9 @@ class Encoder(nn.Module):
         inputs = self.components(x) if self.project else x.unflatten(1, input_shape(self.layout))
         if self.training and self.jitter:
             inputs = jittered(inputs, self.jitter)
-        mean, raw, logits = self.network(inputs).split(self.widths, -1)
+        # A rare view may have one row in a batch, from which batch normalisation cannot learn.
+        with mode([self.network], training=self.training and len(inputs) > 1):
+            mean, raw, logits = self.network(inputs).split(self.widths, -1)
         if self.private is not None:
             shared = mean[:, : logits.shape[1]]
             private = self.private(torch.cat([self.components(x), shared.detach()], -1))

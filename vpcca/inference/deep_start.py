@@ -90,8 +90,10 @@ def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) ->
     encoder = guide.encoders[view]
     decoder = model.decoders[view]
     decoder.network.network.start_at(linear.decoder * encoder.spread)
-    if model.layouts[view].likelihood.continuous:
-        decoder.set_noise(linear.noise_variance.sqrt() * encoder.spread)
+    decoder.set_noise(linear.noise_variance.sqrt() * encoder.spread)
+    # The intercept suits the mean count, which the latents' spread would now raise.
+    deviations = len(linear.decoder) ** 0.5 * linear.decoder * encoder.spread
+    decoder.intercept -= model.layouts[view].likelihood.lift(deviations, decoder.noise)
     # The mean-field variance of z_m, and the correlation with φ that it implies.
     variance = 1 / (1 + (linear.decoder**2 / linear.noise_variance).sum(1))
     shared = rho * variance[: model.n_shared]

@@ -61,25 +61,30 @@ def principal(x: Tensor, present: Tensor) -> Principal:
 def linear_cca(
     views: Sequence[Principal], n_shared: int, n_private: int
 ) -> tuple[list[LinearView], Tensor]:
-    """Each view's linear maps, and ρ (views, n_shared) in falling order."""
-    edges = [0, *accumulate(len(view.variances) for view in views)]
-    blocks = [slice(*ends) for ends in pairwise(edges)]
-    widths = [(view.variances + _ridge(view, views)).sqrt() for view in views]
-    joint = _joint_covariance(views, widths, blocks)
-    directions, rho = _refine(views, widths, blocks, joint, n_shared)
+    """Each view's linear maps, and ρ (views, n_shared) in falling order.
+
+    Coordinates beyond what two views can share start unused. A lone view's are its components.
+    """
+    n_used = min(n_shared, sorted(len(view.variances) for view in views)[-2:][0])
+    if len(views) == 1:
+        directions = [views[0].variances.rsqrt().diag()[:, :n_used]]
+        rho = torch.full((1, n_used), MAX_CORRELATION)
+    else:
+        edges = [0, *accumulate(len(view.variances) for view in views)]
+        blocks = [slice(*ends) for ends in pairwise(edges)]
+        widths = [(view.variances + _ridge(view, views)).sqrt() for view in views]
+        joint = _joint_covariance(views, widths, blocks)
+        directions, rho = _refine(views, widths, blocks, joint, n_used)
     order = rho.mean(0).argsort(descending=True, stable=True)
-    maps = [
-        _with_private(view, direction[:, order], n_private)
-        for view, direction in zip(views, directions, strict=True)
-    ]
-    rho = rho[:, order]
+    *directions, rho = (F.pad(x[:, order], (0, n_shared - n_used)) for x in [*directions, rho])
+    maps = [_with_private(v, d, n_private) for v, d in zip(views, directions, strict=True)]
     return [_with_honest_noise(maps[m], views, rho, m) for m in range(len(views))], rho
 
 
 def _ridge(view: Principal, views: Sequence[Principal]) -> float:
     """The ridge with which this view best predicts the others."""
     others = [o.scores / len(o.axes) ** 0.5 for o in views if o is not view]
-    if not others or view.present.sum() < 3:
+    if view.present.sum() < 3:
         return 1.0
     return _leave_one_out(view.scores[view.present], torch.cat(others, 1)[view.present])[0]
 
@@ -144,9 +149,8 @@ def _refine(
     and it is the search that gives coordinates to what only some do.
     """
     values, vectors = (part.flip(-1)[..., :n_shared] for part in torch.linalg.eigh(joint))
-    spare = n_shared - len(values)
-    whitened = F.pad(vectors, (0, spare)) + 1e-4 * torch.randn(len(joint), n_shared)
-    mean_correlation = F.pad(values - 1, (0, spare)) / max(len(views) - 1, 1)
+    whitened = vectors + 1e-4  # no view's part of a direction may be exactly 0
+    mean_correlation = (values - 1) / (len(views) - 1)
     logits = mean_correlation.logit(eps=0.02).repeat(len(views), 1)
     others = 1 - torch.eye(len(views))[..., None]
 
@@ -211,6 +215,6 @@ def _with_private(view: Principal, shared: Tensor, n_private: int) -> LinearView
     missed = (view.axes.T - encoder @ decoder) ** 2 - view.axes.T**2
     residual = (view.column_variances + view.variances @ missed).clamp(min=0)
     # New rows fit worse than these did, the more so the fewer rows there are to each latent.
-    optimism = min((shared.shape[1] + n_kept) / n_rows, 1)
+    optimism = min(int(encoder.any(0).sum()) / n_rows, 1)
     noise = residual + optimism * residual.mean() / 2 + 0.01
     return LinearView(view.axes @ encoder, decoder, noise)

@@ -63,6 +63,10 @@ class Likelihood(ABC):
         """Each row's misfit at a noise level of 1: for a Normal, squared error plus a constant."""
         return -2 * self.log_prob(predictor, predictor.new_ones(1), observed)
 
+    def lift(self, deviations: Tensor, noise: Tensor) -> Tensor | float:
+        """What averaging over these deviations of the predictor (rows, n_outputs) adds to it."""
+        return 0.0
+
     def fill(self, observed: Observed) -> Tensor:
         """The values to observe: holes hold something inside the support, or 0 * inf gives NaN."""
         if observed.mask is None or self.support.check(torch.zeros(())):
@@ -133,6 +137,9 @@ class Poisson(Likelihood):
     def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
         return dist.Poisson(predictor.clamp(-MAX_LOG_RATE, MAX_LOG_RATE).exp())
 
+    def lift(self, deviations: Tensor, noise: Tensor) -> Tensor:
+        return (deviations**2).mean(0) / 2  # as for a log-normal's mean
+
     def linearise(self, observed: Observed) -> Observed:
         return observed._replace(values=observed.values.log1p())
 
@@ -166,6 +173,10 @@ class NegativeBinomial(Likelihood):
         """At the predicted size, so that a wrong size counts in every cell."""
         logits, counts = predictor[..., :-1] + predictor[..., -1:], observed.values
         return 2 * observed.masked((counts + 1) * F.softplus(logits) - counts * logits).sum(-1)
+
+    def lift(self, deviations: Tensor, noise: Tensor) -> Tensor:
+        variances = ((deviations[:, :-1] + deviations[:, -1:]) ** 2).mean(0) + noise[..., -1] ** 2
+        return F.pad(variances / 2, (0, 1))
 
     def linearise(self, observed: Observed) -> Observed:
         """Centred log ratios, and the row's mean log count for its size."""

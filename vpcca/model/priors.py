@@ -33,7 +33,8 @@ def with_event_shape(prior: Any, shape: torch.Size, site: str) -> Distribution:
     ):
         raise TypeError(
             f"The prior of {site!r} must be a distribution from pyro.distributions, or a callable "
-            f"that takes the site's shape and returns one. Got {prior!r}."
+            f"that takes the site's shape and returns one. Got {type(prior).__module__}."
+            f"{type(prior).__name__}."
         )
     own = prior.batch_shape + prior.event_shape
     n_batch = len(shape) - len(prior.event_shape)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import vpcca
 from vpcca.data import Schema
+from vpcca.inference.runtime import isolated
 from vpcca.saving import files
 from vpcca.saving.codec import NotData, Own, decode, encode
 
@@ -87,7 +88,8 @@ def load(
     fit.device = device or _if_present(fit.device)
     weights = {k.removeprefix(WEIGHTS): v for k, v in tensors.items() if k.startswith(WEIGHTS)}
     try:
-        fit._restore(weights)
+        with isolated(0):
+            fit._restore(weights)
     except (KeyError, RuntimeError) as error:
         cause = "what was handed to load" if own else "the model that it describes"
         raise ValueError(f"The weights in {path} do not match {cause}. {error}") from error
