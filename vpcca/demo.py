@@ -22,7 +22,7 @@ N_SHARED, N_DRAWS = 10, 4
 def main(path: str = "demo.png") -> None:
     train, _, test = datasets.noisy_digits()
     print(f"Fitting {len(train.views):,} pairs of a rotated digit and another, noisy one...")
-    fit = DeepPCCA(N_SHARED, 10, max_epochs=40, batch_size=100, augment=True, random_state=0)
+    fit = DeepPCCA(N_SHARED, 10, max_epochs=50, batch_size=100, random_state=0)
     fit.fit(train.views)
     embedders = {
         "linear CCA": _linear_cca(train.views),

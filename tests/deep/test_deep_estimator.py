@@ -58,6 +58,7 @@ def test_images_get_convolutions_and_share_their_digit():
     assert metrics.linear_svm_error(*sides) < 0.15
     assert fit.predict(test.views[:3].select(["rotated"]), "noisy").shape == (3, 8, 8)
     assert fit.correlations_[0] > 0.7
+    assert fit.transform(test.views, private="rotated").var(0).max() > 0.3
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 13), (1, 1, 5), (40, 70)])

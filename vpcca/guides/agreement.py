@@ -14,6 +14,7 @@ from vpcca.model.deep import DeepModel
 CELL_WEIGHT = 1 / 30  # of one cell's squared error, against the latent penalty
 CALIBRATION = 0.1  # of the draws' spread, against the squared error
 LEAK_WEIGHT = 0.3  # more leaves private latents unused; less lets draws across views stray
+LEAK_WIDTH = 750  # a view with fewer cells has less to gain from its private latents, so pays less
 THINNED_ROWS = 0.25  # the share of rows predicted from a random half of the other views
 FIRST_WEIGHT, LAST_WEIGHT = 2.0, 0.1
 IN_USE = 0.2  # below this variance a coordinate's mean says little, however well it correlates
@@ -53,7 +54,7 @@ def latent_penalty(batch: Moments) -> Tensor:
     return pairs.amax() * ((torch.minimum(w[:, None], w) * v**2).sum() - 2 * (w * c).sum())
 
 
-def leak_penalty(shared: Tensor, private: Tensor, present: Tensor) -> Tensor:
+def leak_penalty(shared: Tensor, private: Tensor, present: Tensor, widths: Tensor) -> Tensor:
     """The squared covariance of each view's private means with its shared ones.
 
     If what is shared leaks into the private latents, the decoder reads it there, and draws
@@ -64,7 +65,7 @@ def leak_penalty(shared: Tensor, private: Tensor, present: Tensor) -> Tensor:
         weights = present[half] / present[half].sum(0).clamp(min=1)
         centred = shared[half].detach() - (weights * shared[half].detach()).sum(0)
         halves.append(torch.einsum("nmi,nmj->mij", weights * centred, private[half]))
-    return LEAK_WEIGHT * (halves[0] * halves[1]).sum()
+    return LEAK_WEIGHT * (widths / LEAK_WIDTH).clamp(max=1) @ (halves[0] * halves[1]).sum((1, 2))
 
 
 def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: Tensor) -> Tensor:

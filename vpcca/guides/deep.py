@@ -158,7 +158,8 @@ class DeepGuide(Program):
                 model.set_correlations(model.correlations.lerp(estimate, momentum * measured))
         if self.agreement_weight and self.align_latents:
             private = encoding.mean[..., model.n_shared :]
-            leak = agreement.leak_penalty(means, private, encoding.present)
+            widths = means.new_tensor([layout.n_features for layout in model.layouts.values()])
+            leak = agreement.leak_penalty(means, private, encoding.present, widths)
             penalty = agreement.latent_penalty(moments) + leak
         if self.agreement_weight and not self.loadings(encoding):
             penalty = penalty + agreement.prediction_penalty(model, batch, means, encoding.present)
