@@ -40,9 +40,9 @@ def measure(n_rows: int, widths: tuple[int, ...], cells: float, whole: float) ->
         views[f"view{number}"] = values
     size = sum(values.nbytes for values in views.values()) / 2**20
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    before, start = megabytes("VmRSS"), time.perf_counter()
+    before, start = megabytes("VmRSS"), time.process_time()
     SparsePCCA(progress=False, random_state=0).fit(views)
-    seconds, peak = time.perf_counter() - start, megabytes("VmHWM") - before
+    seconds, peak = time.process_time() - start, megabytes("VmHWM") - before
     print(
         f"{n_rows:,} × {widths}, {cells:.0%} of cells and {whole:.0%} of views missing: "
         f"data {size:.0f} MB, fit {peak:.0f} MB more, {seconds:.1f} s",

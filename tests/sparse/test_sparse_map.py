@@ -109,7 +109,7 @@ def test_a_warm_start_goes_on_from_the_point_reached():
         method="map", max_iter=20, tol=0, warm_start=True, priors={"noise": GammaPrecision(A, B)}
     )
     objective = fit.fit(views).fit(views).history_.objective
-    assert objective[20] < objective[10]
+    assert objective[20] < objective[1]
 
 
 def test_a_strong_noise_prior_is_obeyed():

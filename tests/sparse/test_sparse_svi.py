@@ -156,11 +156,7 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize(
-    "likelihood",
-    DRAWS,
-    ids=lambda name: getattr(name, "upper", type(name).__name__.lower)().lower(),
-)
+@pytest.mark.parametrize("likelihood", DRAWS, ids=[*list(DRAWS)[:-1], "own"])
 def test_each_likelihood_finds_the_factors_and_treats_a_row_alone_alike(likelihood):
     views, factors = simulate(200, (8, 24), noise=0.0)
     rng = np.random.default_rng(0)

@@ -155,7 +155,7 @@ def _with_private_columns(
         elif room[owner]:
             allowed[owner, k] = True
             room[owner] -= 1
-    state = _with_factors(state._replace(allowed=allowed), allowed.any(0))
+    state = _with_factors(state._replace(allowed=allowed), allowed.sum(0) > 0)
     columns = np.pad(state.allowed, [(0, 0), (0, data.n_known)], constant_values=True)
     loadings = [
         Gaussians.at(q.mean * uses) for q, uses in zip(state.loadings, columns, strict=True)
