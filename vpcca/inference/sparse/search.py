@@ -48,6 +48,7 @@ def solve(
         size = most if limits.n_factors else min(FIRST_LIMIT, most)
         start = with_new_factors(data, without_factors(data, settings), size, settings, rng)
 
+    # Each round climbs from a start, merges copies, and offers more factors if the last were used.
     best, n_old = start, 0
     while True:
         best = yield from _ascend(data, start, best, settings, limits.tolerance)
@@ -82,11 +83,8 @@ def _ascend(
         if not np.isfinite(after.bound):
             raise FloatingPointError("The bound is not finite. Check the priors' parameters.")
         if after.bound < state.bound:
-            after, demand, last_worth = (
-                sweep(data, state, settings, keep_axes=True),
-                demand / 2,
-                None,
-            )
+            after = sweep(data, state, settings, keep_axes=True)
+            demand, last_worth = demand / 2, None
         best = after if after.bound > best.bound else best
         yield best
         last_gain, gain = gain, after.bound - state.bound
