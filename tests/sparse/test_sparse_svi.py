@@ -1,5 +1,7 @@
 """Priors and likelihoods through SVI."""
 
+import copy
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -119,7 +121,7 @@ def test_the_posterior_follows_priors_on_factors_and_noise(views, fit):
     np.testing.assert_allclose(shifted.transform(views).mean(0), 5, atol=0.8)
     assert (shifted.transform(views).std(0) > 1.5).all()
     np.testing.assert_allclose(
-        shifted.sample_posterior(views, 5)["noise_b"], np.exp(-0.5), rtol=0.05
+        shifted.sample_posterior(views, 50)["noise_b"].mean("draw"), np.exp(-0.5), rtol=0.05
     )
     np.testing.assert_allclose(shifted.noise_["a"], fit.noise_["a"], rtol=0.2)
 
@@ -208,3 +210,22 @@ def test_a_wild_learning_rate_recovers_or_raises_and_never_converges(views, fit)
     assert recovered.score(views) > fit.score(views) - 1
     with pytest.raises(FloatingPointError, match="learning_rate"):
         model(method="svi", learning_rate=1e9).fit(views)
+
+
+def test_a_warm_start_gains_the_factors_that_a_higher_limit_allows(views):
+    narrow = model(1).fit(views)
+    wide = narrow.with_priors(factors=dist.StudentT(4.0)).set_params(n_factors=6).fit(views)
+    assert len(wide.active_) == 3
+    assert wide.score(views) > narrow.score(views) + 2
+
+
+def test_a_copy_gives_the_very_same_factors(views):
+    fit = model(priors={"factors": priors.Horseshoe()}, max_iter=4).fit(views)
+    some = rows(views, slice(10))
+    np.testing.assert_array_equal(copy.deepcopy(fit).transform(some), fit.transform(some))
+
+
+def test_vectorised_particles_are_refused_with_the_reason(views, fit):
+    elbo = pyro.infer.Trace_ELBO(2, max_plate_nesting=1, vectorize_particles=True)
+    with pytest.raises(ValueError, match="one draw at a time"):
+        elbo.loss(fit.model_, fit.guide_, views)

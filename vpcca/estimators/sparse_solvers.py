@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,9 +63,6 @@ class Problem:
 
     def solve(self) -> tuple[SparseGuide, bool]:
         """The guide, with its model, and whether the solver converged."""
-        for view in self.data.schema.views:
-            if not self.data.present(view).any():
-                raise ValueError(f"A fit needs every view, but no row has {view!r}.")
         methods = {"variational": self._variational, "map": self._map}
         return methods.get(self.method, self._by_gradients)()
 
@@ -109,7 +106,8 @@ class Problem:
         return self._guide(handover.canonical(estimate)), converged
 
     def _by_gradients(self) -> tuple[SparseGuide, bool]:
-        guide = self._resumed() or self._guide(self._first_estimate())
+        estimate = self._first_estimate()
+        guide = self._resumed(estimate) or self._guide(estimate)
         if self.method == "svi":
             guide, converged, factors = self._svi(guide, self._limit, self._tolerance, self.monitor)
             self._calibrate(guide, factors)
@@ -184,11 +182,10 @@ class Problem:
         estimate = estimate.turned(np.eye(len(keep))[:, keep])
         return handover.with_one_noise_level(estimate) if self.noise_by_view else estimate
 
-    def _resumed(self) -> SparseGuide | None:
+    def _resumed(self, estimate: Estimate) -> SparseGuide | None:
         """A copy of the earlier guide, if it is a posterior for this very model."""
         if self.earlier is None or self.earlier.is_point:
             return None
-        estimate = self._earlier_estimate(self.earlier)
         if estimate.allowed.shape != self.earlier.model.allowed.shape:
             return None
         guide = self._new_guide(self.earlier.model.allowed.cpu().numpy())
@@ -202,13 +199,14 @@ class Problem:
     def _first_estimate(self) -> Estimate:
         """Where gradients start: the earlier fit or the closed form, turned to suit the prior."""
         layouts = self.data.schema.layouts
+        state = replace(self, earlier=None)._quiet_closed_form(self._blocks())
+        some = self.data.batch(torch.randperm(len(self.data))[:START_ROWS])
+        estimate = handover.canonical(handover.from_state(state))
+        estimate = with_own_offsets(estimate, layouts, some, len(self.data))
         if self.earlier is not None and not self.earlier.is_point:
-            estimate = self._earlier_estimate(self.earlier)
-        else:
-            estimate = handover.from_state(self._quiet_closed_form(self._blocks()))
-            estimate = handover.canonical(estimate)
-            some = self.data.batch(torch.randperm(len(self.data))[:START_ROWS])
-            estimate = with_own_offsets(estimate, layouts, some, len(self.data))
+            # Gradients add no factor, so more rows or a higher limit must bring theirs here.
+            earlier, most = self._earlier_estimate(self.earlier), self.settings["n_factors"]
+            estimate = handover.with_more_factors(earlier, estimate, most)
         choices = [view_prior(self._priors, "loadings", view) for view in layouts]
         if any(type(choice) is not ARD for choice in choices):
             estimate = handover.sparsest(estimate)

@@ -18,7 +18,7 @@ from vpcca.guides.sparse_rows import FactorPrior, Rows, Summary, row_posterior
 from vpcca.model.batch import Batch
 from vpcca.model.priors import SitePrior, innermost_support
 from vpcca.model.program import ModulesByName, Program
-from vpcca.model.sparse import Parameters, SparseModel
+from vpcca.model.sparse import Parameters, SparseModel, refuse_outer_plates
 
 START_SCALE = 0.1
 POINT = 1e-12  # the standard deviation that stands for none, as its logarithm is what is kept
@@ -47,19 +47,20 @@ class MeanField(nn.Module):
     def __init__(self, shape: torch.Size, support: constraints.Constraint) -> None:
         super().__init__()
         self.support = support
+        self.is_real = support is constraints.real  # a pickled constraint is another object
         self.loc = nn.Parameter(torch.zeros(shape))
         self.log_scale = nn.Parameter(torch.full(shape, math.log(START_SCALE)))
 
     def forward(self) -> Distribution:
         normal = dist.Normal(self.loc, self.log_scale.exp()).to_event(self.loc.dim())
-        if self.support is constraints.real:
+        if self.is_real:
             return normal
         return dist.TransformedDistribution(normal, [biject_to(self.support)])
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The mean and variance, by Gauss–Hermite quadrature where the support is bounded."""
         scale = self.log_scale.exp()
-        if self.support is constraints.real:
+        if self.is_real:
             return self.loc, scale**2
         nodes, weights = NODES.to(scale), (NODE_WEIGHTS / NODE_WEIGHTS.sum()).to(scale)
         values = biject_to(self.support)(self.loc[..., None] + scale[..., None] * nodes)
@@ -69,7 +70,7 @@ class MeanField(nn.Module):
     @torch.no_grad()
     def move_to(self, mean: Tensor, deviation: Tensor) -> None:
         """Take about this mean and standard deviation, as far as the support allows."""
-        if self.support is not constraints.real:
+        if not self.is_real:
             low = torch.as_tensor(getattr(self.support, "lower_bound", -math.inf)).to(mean)
             high = torch.as_tensor(getattr(self.support, "upper_bound", math.inf)).to(mean)
             margin = deviation.minimum((high - low) / 4)
@@ -108,6 +109,7 @@ class SparseGuide(Program):
         self.register_buffer("noise_pooling", torch.zeros(()))
 
     def run(self, batch: Batch, weight: float = 1.0, rows: Rows | None = None) -> None:
+        refuse_outer_plates()
         self.sample_shared()
         if rows is None:
             # q(z) is at its optimum for the rest, so no gradient needs to pass through it.

@@ -43,6 +43,14 @@ def view_prior(priors: Mapping[str, PriorChoice], kind: str, view: str) -> Prior
     return priors.get(f"{kind}_{view}", priors.get(kind, VIEW_DEFAULTS[kind]))
 
 
+def refuse_outer_plates() -> None:
+    if poutine.runtime.get_plates():
+        raise ValueError(
+            "The sparse model takes one draw at a time, since its priors need not broadcast. "
+            "Use vectorize_particles=False and Predictive(parallel=False), which are the defaults."
+        )
+
+
 class SparseModel(Program):
     """Each view is a linear map of the factors, seen through its likelihood.
 
@@ -73,6 +81,7 @@ class SparseModel(Program):
                 self._add(f"noise_{view}", view_prior(priors, "noise", view), n_levels)
 
     def run(self, batch: Batch, weight: float = 1.0) -> None:
+        refuse_outer_plates()
         values = self.sample_sites()
         factor_prior = self.priors["factors"]()
         with pyro.plate("rows", len(batch), dim=-1), poutine.scale(scale=weight):

@@ -124,6 +124,24 @@ def resized(estimate: Estimate, n_factors: int) -> Estimate:
     return Estimate(views, allowed)
 
 
+def with_more_factors(estimate: Estimate, fresh: Estimate, most: int | None) -> Estimate:
+    """If ``fresh`` has more factors, add its strongest directions that ``estimate`` lacks."""
+    n_old = estimate.allowed.shape[1]
+    room = np.inf if most is None else most - estimate.allowed.all(0).sum()
+    n_new = int(min(fresh.allowed.shape[1] - n_old, room))
+    if n_new <= 0:
+        return estimate
+    old, found = np.vstack(estimate.loadings), np.vstack(fresh.loadings)
+    left, sizes, _ = np.linalg.svd(
+        found - old @ np.linalg.lstsq(old, found)[0], full_matrices=False
+    )
+    ends = np.cumsum([len(view.mean) for view in estimate.views])[:-1]
+    wider = resized(estimate, n_old + n_new)
+    for view, added in zip(wider.views, np.split(left * sizes, ends), strict=True):
+        view.mean[:, n_old : n_old + n_new] = added[:, :n_new]
+    return wider
+
+
 def same_users(estimate: Estimate) -> list[np.ndarray]:
     """The sets of factors that the same views use. Under ARD each set can turn almost freely."""
     strength = np.array([(loadings**2).mean(0) for loadings in estimate.loadings])
