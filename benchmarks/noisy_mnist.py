@@ -29,10 +29,18 @@ def representation(fit, splits, views):
     def clustered(part, degree):
         return metrics.clustering_scores(part[1], metrics.spectral_clusters(part[0], 10, degree))
 
-    degree = max(DEGREES, key=lambda degree: clustered(validation, degree).accuracy)
+    # A sparse graph can split off a small clump, which costs a whole class. So take the densest
+    # graph that is within a standard error of the best.
+    accuracy = {degree: clustered(validation, degree).accuracy for degree in DEGREES}
+    best = max(accuracy.values())
+    margin = np.sqrt(best * (1 - best) / len(validation[1]))
+    degree = max(degree for degree in DEGREES if accuracy[degree] >= best - margin)
     scores = clustered(test, degree)
     error = metrics.linear_svm_error(train, test, validation)
-    return f"SVM error {error:.2%}, cluster accuracy {scores.accuracy:.2%}, NMI {scores.nmi:.2%}"
+    return (
+        f"SVM error {error:.2%}, cluster accuracy {scores.accuracy:.2%}, NMI {scores.nmi:.2%} "
+        f"({degree} neighbours)"
+    )
 
 
 def train_judge(images, labels):

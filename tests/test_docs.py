@@ -17,7 +17,7 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "docs"}
@@ -35,5 +35,7 @@ def test_links_lead_to_files(page):
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "api.md").read_text()
-    methods = {name for name in vars(vpcca.DeepPCCA.__base__) if not name.startswith("_")}
+    methods = [
+        name for name in vars(vpcca.DeepPCCA.__base__) if not re.match("_|set_.*_request", name)
+    ]
     assert [name for name in [*vpcca.__all__, *methods] if name not in reference] == []

@@ -101,7 +101,7 @@ def _go_on(
     epochs = _epochs(settings, training)
     if brief:
         epochs = max(int(WARM_SHARE * (int(earlier.epochs_run) or epochs)), 1)
-    outcome = _train(settings, guide, training, held_out, epochs, WARM_PACE, monitor)
+    outcome = _train(settings, guide, training, held_out, epochs, WARM_PACE, monitor, brief)
     return guide, outcome.converged
 
 
@@ -157,6 +157,7 @@ def _train(
     epochs: int,
     pace: float,
     monitor: Monitor,
+    adapting: bool = False,
 ) -> svi.Outcome:
     rows = svi.Rows(len(training), lambda positions: training.batch(positions.numpy()))
     schedule = svi.Schedule(
@@ -164,6 +165,7 @@ def _train(
         settings.batch_size,
         settings.learning_rate * pace,
         settings.num_particles,
+        adapting,
     )
     outcome = svi.train(guide, rows, held_out and held_out.to(guide.device), schedule, monitor)
     measure_doubt(guide, _sample(training).to(guide.device))

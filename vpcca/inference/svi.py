@@ -37,6 +37,7 @@ class Schedule(NamedTuple):
     batch_size: int
     learning_rate: float
     num_particles: int
+    adapting: bool  # a trained fit to new priors
 
 
 class Outcome(NamedTuple):
@@ -52,12 +53,14 @@ def train(
 
     The best state has the highest held-out ELBO minus agreement penalty, since the ELBO alone can
     prefer a φ that the views do not share. With no held-out rows it is the last finite one.
+    A fit that adapts to new priors has its φ already, so it runs to the end and the ELBO decides.
     """
     pair = guide.with_model()
     n_batches = math.ceil(rows.size / schedule.batch_size)
     rate, recoveries, stalled = schedule.learning_rate, 0, False
+    measure = "held_out_elbo" if schedule.adapting else "held_out_objective"
     optimiser = _optimiser(pair)
-    first = _validate(guide, held_out).get("held_out_objective", -math.inf)
+    first = _validate(guide, held_out).get(measure, -math.inf)
     best = _Checkpoint(pair, first)
     with monitor.stage("epochs", schedule.epochs) as note, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered NaN")  # handled below
@@ -81,12 +84,13 @@ def train(
                 best.restore()
                 rate, optimiser = rate / 10, _optimiser(pair)
                 continue
-            best.offer(record.get("held_out_objective", epoch), epoch)
+            best.offer(record.get(measure, epoch), epoch)
             note(record)
-            if stalled := epoch - best.epoch > max(PATIENCE * schedule.epochs, 3):
+            patience = max(PATIENCE * schedule.epochs, 3)
+            if stalled := not schedule.adapting and epoch - best.epoch > patience:
                 break
     if monitor.interrupted and _is_finite(pair):  # part of an epoch may be much work
-        best.offer(_validate(guide, held_out).get("held_out_objective", math.inf), schedule.epochs)
+        best.offer(_validate(guide, held_out).get(measure, math.inf), schedule.epochs)
     best.restore()
     pair.zero_grad()
     converged = not recoveries and (stalled or best.has_levelled())

@@ -60,6 +60,10 @@ def solve(
                 break
         all_in_use = n_kept - n_old >= FULL * (n_offered - n_old)
         no_room = n_offered >= most and _n_free(best) == n_kept
+        if best.n_factors == 1 and worth_of(best)[0] < WORTH:
+            # The last factor is never dropped, so in pure noise it is offered zero loadings.
+            yield from _ascend(data, _silenced(data, best, settings), best, settings, np.inf)
+            return
         if no_room or not all_in_use or _n_free(best) <= n_old:
             return
         n_old = _n_free(best)
@@ -131,6 +135,12 @@ def _with_factors(state: State, keep: np.ndarray) -> State:
         prior=state.prior[:, columns],
         allowed=state.allowed[:, keep],
     )
+
+
+def _silenced(data: Blocks, state: State, settings: Settings) -> State:
+    known = np.arange(state.prior.shape[1]) >= state.n_factors
+    loadings = [Gaussians.at(q.mean * known) for q in state.loadings]
+    return from_loadings(data, loadings, [1 / q.mean for q in state.noise], state.allowed, settings)
 
 
 def _with_private_columns(

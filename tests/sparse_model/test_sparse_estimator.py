@@ -157,3 +157,9 @@ def test_draws_of_more_loadings_than_memory_holds_are_refused(views):
 def test_a_priors_own_settings_are_checked():
     with pytest.raises(ValueError, match="Horseshoe's scale"):
         priors.Horseshoe(scale=-1.0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pure_noise_has_no_active_factor(seed):
+    noise = {"noise": np.random.default_rng(seed).normal(size=(200, 10))}
+    assert not vpcca.SparsePCCA(random_state=0).fit(noise).active_.any(axis=None)
