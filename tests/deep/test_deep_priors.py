@@ -1,5 +1,7 @@
 """The guide follows the prior."""
 
+from itertools import count
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,6 +11,7 @@ from sklearn.base import clone
 
 from vpcca import DeepPCCA
 from vpcca.guides.shared import Evidence, shared_posterior
+from vpcca.inference import svi
 from vpcca.metrics import matched_accuracy
 from vpcca.model.deep import Ruler
 from vpcca.model.priors import SitePrior
@@ -136,3 +139,22 @@ def test_new_priors_with_new_data_learn_the_new_data(three_view_fit, three_views
     flipped = {**three_views, "b": -three_views["b"]}
     new = three_view_fit.with_priors(phi=dist.Laplace(0.0, 1.0)).fit(flipped)
     assert new.score(flipped) == pytest.approx(three_view_fit.score(three_views), abs=0.5)
+
+
+def test_new_priors_learn_the_same_cells_once_they_are_paired_rightly(three_views):
+    views = {name: three_views[name][:90] for name in "ab"}
+    mispaired = DeepPCCA(2, 1, max_epochs=1, random_state=0).fit({**views, "b": views["b"][::-1]})
+    new = mispaired.with_priors(phi=dist.Laplace(0.0, 1.0)).fit(views)
+    assert new.correlations_[0] > 0.8
+
+
+def test_a_swap_that_recovered_from_a_nan_is_not_converged(linear_fit, simulate, monkeypatch):
+    loss, calls = svi._loss, count()
+
+    def fails_once(guide, *arguments):
+        value, elbo = loss(guide, *arguments)
+        return value, elbo * (np.nan if guide.training and next(calls) == 0 else 1)
+
+    monkeypatch.setattr(svi, "_loss", fails_once)
+    assert linear_fit.converged_
+    assert not linear_fit.with_priors(phi=dist.StudentT(8.0)).fit(simulate(500)[0]).converged_

@@ -43,8 +43,7 @@ def fit_guide(
         if not earlier.is_linear or (new_priors and _has_fitted(earlier, data)):
             brief = new_priors and settings.max_epochs == start.max_epochs
             guide, converged = _go_on(settings, data, earlier, monitor, brief)
-            # A brief run is too short to level off, and is only as good as its start.
-            return guide, start.converged_ if brief else converged
+            return guide, converged and (start.converged_ or not brief)
     # Clusters are found far more surely in a φ that has been learned than in a random one.
     priors = settings.priors or {}
     plain = copy.copy(settings)
@@ -52,7 +51,8 @@ def fit_guide(
     guide, converged = _fit_afresh(plain, data, monitor)
     if len(plain.priors) == len(priors):
         return guide, converged
-    return _go_on(settings, data, guide, monitor, brief=True)[0], converged
+    guide, adapted = _go_on(settings, data, guide, monitor, brief=True)
+    return guide, converged and adapted
 
 
 def started(settings: DeepPCCA, data: Dataset, n_shared: int) -> DeepGuide:
@@ -196,11 +196,12 @@ def _n_cells(data: Dataset) -> int:
 
 
 def _checksum(data: Dataset) -> float:
-    """A positive number that changes with the data, though not with the order of its rows."""
-    views = (observed for batch in data.batches(4096) for observed in batch.views.values())
-    return len(data) + sum(
-        observed.values.abs().sum(dtype=torch.float64).item() for observed in views
-    )
+    """A positive number that changes with the cells and their pairing, but not the rows' order."""
+    total = float(len(data))
+    for batch in data.batches(_affordable_rows(data)):
+        rows = torch.cat([*(view.values for view in batch.views.values()), batch.covariates], 1)
+        total += (rows @ torch.arange(rows.shape[1]).cos()).double().square().sum().item()
+    return total
 
 
 def _has_fitted(guide: DeepGuide, data: Dataset) -> bool:

@@ -93,7 +93,8 @@ def train(
         best.offer(_validate(guide, held_out).get(measure, math.inf), schedule.epochs)
     best.restore()
     pair.zero_grad()
-    converged = not recoveries and (stalled or best.has_levelled())
+    # Adapting is too short to level off, and is as converged as the fit that it started from.
+    converged = not recoveries and (schedule.adapting or stalled or best.has_levelled())
     return Outcome(converged, stalled, best.score - first)
 
 
