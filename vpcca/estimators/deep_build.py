@@ -136,14 +136,14 @@ def _decoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> De
         network = ImageDecoder(n_latents, layout.shape, copies)
     elif network is None:
         network = Dense(n_latents, copies * layout.n_outputs)
-    elif (
-        width := _output_width(network, (n_latents,), f"decoder of {view!r}")
-    ) != copies * layout.n_outputs:
-        raise ValueError(
-            f"The decoder of view {view!r} gives {width} numbers a row, but must give "
-            f"{copies * layout.n_outputs}"
-            + (": the means, then the variances." * (copies - 1) or ".")
-        )
+    else:
+        width = _output_width(network, (n_latents,), f"decoder of {view!r}")
+        if width != copies * layout.n_outputs:
+            layout_hint = ": the means, then the variances" if noise_from_network else ""
+            raise ValueError(
+                f"The decoder of view {view!r} gives {width} numbers a row, but must give "
+                f"{copies * layout.n_outputs}{layout_hint}."
+            )
     return Decoder(network, layout, schema.n_covariates, noise_from_network)
 
 

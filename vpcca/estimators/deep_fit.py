@@ -17,7 +17,7 @@ from vpcca.inference import svi
 from vpcca.inference.deep_start import measure_doubt, start_clusters, start_from_data
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import choose_device
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, total_outputs
 from vpcca.model.mixture import GaussianMixture
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def _go_on(
 
 
 def _epochs(settings: DeepPCCA, training: Dataset) -> int:
-    steps = STEPS * min(STEP_CELLS / _n_cells(training), 1)
+    steps = STEPS * min(STEP_CELLS / total_outputs(training.schema.layouts), 1)
     epochs = steps / math.ceil(len(training) / settings.batch_size)
     return settings.max_epochs or int(np.clip(epochs, MIN_EPOCHS, MAX_EPOCHS))
 
@@ -188,11 +188,7 @@ def _sample(data: Dataset) -> Batch:
 
 def _affordable_rows(data: Dataset) -> int:
     """How many rows one batch may hold."""
-    return max(SAMPLE_CELLS // _n_cells(data), MIN_SAMPLE_ROWS)
-
-
-def _n_cells(data: Dataset) -> int:
-    return sum(layout.n_outputs for layout in data.schema.layouts.values())
+    return max(SAMPLE_CELLS // total_outputs(data.schema.layouts), MIN_SAMPLE_ROWS)
 
 
 def _checksum(data: Dataset) -> float:

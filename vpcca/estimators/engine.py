@@ -23,7 +23,7 @@ from vpcca.estimators.checks import check_draws_fit
 from vpcca.inference.draws import Forecast, central_interval
 from vpcca.inference.monitor import Monitor, progress_bar
 from vpcca.inference.runtime import RandomState, as_seed, choose_device, isolated
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, total_outputs
 from vpcca.model.likelihoods import Categorical, as_likelihood
 from vpcca.model.priors import PriorChoice
 
@@ -144,7 +144,7 @@ class Engine(BaseEstimator, ABC):
         return self.schema_.read(views, covariates)
 
     def _n_cells(self) -> int:
-        return sum(layout.n_outputs for layout in self.schema_.layouts.values())
+        return total_outputs(self.schema_.layouts)
 
     def _frozen_copy(self) -> Self:
         """A copy that remembers its settings, which `set_params` may change before a `save`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -95,6 +95,11 @@ class Layout(NamedTuple):
     @property
     def is_image(self) -> bool:
         return len(self.shape) > 1
+
+
+def total_outputs(layouts: Mapping[str, Layout]) -> int:
+    """How many numbers all views' predictors have for one row."""
+    return sum(layout.n_outputs for layout in layouts.values())
 
 
 class Reader(Protocol):

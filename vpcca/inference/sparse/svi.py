@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from vpcca.guides.sparse import SparseGuide
 from vpcca.guides.sparse_rows import Rows, row_posterior
 from vpcca.inference.monitor import Monitor
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, total_outputs
 
 BATCH_CELLS = 2**19
 MIN_BATCH_ROWS = 256
@@ -46,7 +46,7 @@ def train(
     The learning rate falls each time the ELBO levels off, and the third time ends the fit. A
     window whose ELBO is not finite, or far below the best, is undone and taken at a lower rate.
     """
-    width = sum(layout.n_outputs for layout in guide.model.layouts.values())
+    width = total_outputs(guide.model.layouts)
     n_batches = math.ceil(n_rows / max(BATCH_CELLS // width, MIN_BATCH_ROWS))
     positions = torch.randperm(n_rows).tensor_split(n_batches)
     window = [*range(n_batches)] * math.ceil(min(WINDOW, schedule.max_steps) / n_batches)
