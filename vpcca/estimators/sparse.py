@@ -19,8 +19,8 @@ from vpcca.estimators import labelled, sparse_results
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
 from vpcca.estimators.engine import CELLS_PER_CHUNK, Forecaster
-from vpcca.estimators.sparse_solvers import Problem, obstacle
-from vpcca.guides.sparse import SparseGuide, check_support
+from vpcca.estimators.sparse_solvers import Problem, check_regions, obstacle
+from vpcca.guides.sparse import Regions, SparseGuide, check_support
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device
 from vpcca.inference.sparse import evidence, predictive
@@ -30,6 +30,7 @@ from vpcca.model.priors import PriorChoice, check_names
 from vpcca.model.sparse import SparseModel, prior_sites
 
 METHODS = "auto", "variational", "map", "svi", "nuts"
+MAX_REGIONS = 256
 
 
 class SparsePCCA(MultiViewEstimator):
@@ -45,6 +46,9 @@ class SparsePCCA(MultiViewEstimator):
     n_private
         The most further factors for each view that it alone may use. Private factors are found
         without this, among the others.
+    n_regions
+        Above 1, forecasts come from up to this many regions of the factors, each with its own
+        linear map between the views. Try 32 where rows lie along curves or in clusters.
     method
         ``"variational"`` is closed form, and ``"map"`` is the paper's point estimate. ``"svi"``
         and ``"nuts"`` serve any prior and likelihood. ``"auto"`` is the closed form where the
@@ -91,6 +95,7 @@ class SparsePCCA(MultiViewEstimator):
         n_factors: int | None = None,
         *,
         n_private: int = 0,
+        n_regions: int = 1,
         method: str = "auto",
         priors: Mapping[str, PriorChoice] | None = None,
         likelihoods: Mapping[str, Any] | None = None,
@@ -109,6 +114,7 @@ class SparsePCCA(MultiViewEstimator):
     ) -> None:
         self.n_factors = n_factors
         self.n_private = n_private
+        self.n_regions = n_regions
         self.method = method
         self.priors = priors
         self.likelihoods = likelihoods
@@ -165,6 +171,9 @@ class SparsePCCA(MultiViewEstimator):
     def _check_settings(self) -> None:
         check_count("n_factors", self.n_factors, optional=True)
         check_count("n_private", self.n_private, minimum=0)
+        check_count("n_regions", self.n_regions)
+        if self.n_regions > MAX_REGIONS:
+            raise ValueError(f"n_regions can be at most {MAX_REGIONS}, not {self.n_regions}.")
         check_count("max_iter", self.max_iter, optional=True)
         check_count("n_chains", self.n_chains)
         check_count("num_particles", self.num_particles)
@@ -185,6 +194,8 @@ class SparsePCCA(MultiViewEstimator):
         for site, prior in priors.items():
             if isinstance(prior, Distribution):
                 check_support(site, prior)
+        if self.n_regions > 1:
+            check_regions(schema, priors, self.method)
         if self.method in ("variational", "map") and (cause := obstacle(schema, priors)):
             raise ValueError(
                 f"method={self.method!r} cannot serve {cause}. Use 'auto', 'svi' or 'nuts'."
@@ -223,16 +234,22 @@ class SparsePCCA(MultiViewEstimator):
 
     def _state(self) -> dict[str, Tensor]:
         state = nn.ModuleDict({"model": self.model_, "guide": self.guide_}).state_dict()
-        return {**state, **{f"draws.{site}": draws for site, draws in self.guide_.draws.items()}}
+        state |= {f"draws.{site}": draws for site, draws in self.guide_.draws.items()}
+        regions = self.guide_.regions._asdict() if self.guide_.regions else {}
+        return {**state, **{f"regions.{name}": part for name, part in regions.items()}}
 
     def _restore(self, state: dict[str, Tensor]) -> None:
         by_view = self._by("noise") == "view"
         model = SparseModel(self.schema_, state["model.allowed"], self.priors or {}, by_view)
         guide = SparseGuide(model)
-        drawn = [key for key in state if key.startswith("draws.")]
-        guide.draws = {key.removeprefix("draws."): state[key] for key in drawn}
+        state = dict(state)
+        guide.draws, regions = (
+            {key.removeprefix(kind): state.pop(key) for key in list(state) if key.startswith(kind)}
+            for kind in ("draws.", "regions.")
+        )
+        guide.regions = Regions(**regions) if regions else None
         pair = nn.ModuleDict({"model": model, "guide": guide})
-        pair.load_state_dict({key: value for key, value in state.items() if key not in drawn})
+        pair.load_state_dict(state)
         pair.to(choose_device(self.device))
         self._adopt(model, guide)
 

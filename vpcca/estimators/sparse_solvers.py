@@ -15,13 +15,14 @@ from torch.distributions import Distribution
 from vpcca.data import Dataset, Schema
 from vpcca.guides.sparse import SparseGuide
 from vpcca.inference.monitor import Monitor, Record
-from vpcca.inference.sparse import handover, nuts, predictive, search, start, svi
+from vpcca.inference.sparse import handover, nuts, predictive, regions, search, start, svi
 from vpcca.inference.sparse import map as majorise
 from vpcca.inference.sparse.blocks import Blocks, cut
 from vpcca.inference.sparse.handover import Estimate, ViewEstimate
 from vpcca.inference.sparse.linearised import linearised_cells, with_own_offsets, worth_keeping
 from vpcca.inference.sparse.regression import Gaussians
 from vpcca.inference.sparse.variational import Settings, State, noise_rate
+from vpcca.model.batch import total_outputs
 from vpcca.model.likelihoods import Normal
 from vpcca.model.priors import PriorChoice
 from vpcca.model.sparse import OFFSET_SCALE, SparseModel, view_prior
@@ -33,6 +34,7 @@ MAX_ITER = {"variational": 1000, "map": 2000, "svi": 4000, "nuts": 250}
 TOLERANCE = {"variational": 3e-3, "map": 1e-4, "svi": 1e-3, "nuts": 0.0}
 START_ROWS = 4096  # enough to measure an intercept
 NUTS_START_STEPS = 320
+REGION_ROWS, REGION_CELLS = 20_000, 2**22  # the rows that place regions, and the cells held at once
 
 
 def obstacle(schema: Schema, priors: Mapping[str, PriorChoice]) -> str | None:
@@ -47,6 +49,18 @@ def obstacle(schema: Schema, priors: Mapping[str, PriorChoice]) -> str | None:
         if type(first) is not conjugate or any(other != first for other in others):
             return f"a prior on {kind!r} other than one vpcca.priors.{conjugate.__name__} for all"
     return None
+
+
+def check_regions(schema: Schema, priors: Mapping[str, PriorChoice], method: str) -> None:
+    """Raise unless forecasts can come from regions."""
+    needs = {
+        "two or more views": len(schema.views) > 1,
+        "Normal views": all(type(view.likelihood) is Normal for view in schema.views.values()),
+        "the default prior on 'factors'": "factors" not in priors,
+        "a method other than 'nuts'": method != "nuts",
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise ValueError(f"n_regions above 1 needs {' and '.join(unmet)}.")
 
 
 @dataclass
@@ -64,7 +78,13 @@ class Problem:
     def solve(self) -> tuple[SparseGuide, bool]:
         """The guide, with its model, and whether the solver converged."""
         methods = {"variational": self._variational, "map": self._map}
-        return methods.get(self.method, self._by_gradients)()
+        guide, converged = methods.get(self.method, self._by_gradients)()
+        if self.settings["n_regions"] > 1:
+            some = self.data.subset(torch.randperm(len(self.data))[:REGION_ROWS].sort()[0].numpy())
+            width = max(guide.model.n_factors**2, total_outputs(some.schema.layouts))
+            batches = some.batches(max(REGION_CELLS // width, 1))
+            guide.regions = regions.find(guide, batches, self.settings["n_regions"])
+        return guide, converged
 
     def untrained(self) -> SparseGuide:
         """A guide at the closed-form fit's loadings, with none of its certainty."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -81,12 +82,20 @@ class MeanField(nn.Module):
         self.log_scale.copy_(deviation.log())
 
 
+class Regions(NamedTuple):
+    """A mixture of Gaussians over the training rows' factors."""
+
+    weights: Tensor  # (regions,)
+    means: Tensor  # (regions, K)
+    covariances: Tensor  # (regions, K, K)
+
+
 class SparseGuide(Program):
     """Mean-field on what the rows share, and `row_posterior` on each row's factors.
 
     It has no weights for any row, so it serves minibatches and new rows alike. After NUTS it also
     holds ``draws``, by site and shaped (chain, draw, ...), and the mean field has their moments.
-    The three buffers are what `vpcca.inference.sparse.predictive` measured for its forecasts.
+    The three buffers, and ``regions``, are measured on the training rows for forecasts alone.
     """
 
     model: SparseModel
@@ -104,6 +113,7 @@ class SparseGuide(Program):
             {site: MeanField(model.priors[site].shape, on) for site, on in supports.items()}
         )
         self.draws: dict[str, Tensor] = {}
+        self.regions: Regions | None = None
         self.register_buffer("factor_covariance", torch.eye(model.n_factors))
         self.register_buffer("temper", torch.ones(()))
         self.register_buffer("noise_pooling", torch.zeros(()))

@@ -138,10 +138,10 @@ def row_posterior(
             others.append((views[name], observed))
     center, prior_precision = prior.center.to(like), prior.precision.to(like)
     if prior.is_gaussian and not others:
-        root = _covariance_root(precision + prior_precision)
+        root = covariance_root(precision + prior_precision)
         return Rows(_solve(root, linear + center @ prior_precision), root, prior.constrain)
     if start is None:
-        start = Rows(center.expand_as(linear), _covariance_root(prior_precision), prior.constrain)
+        start = Rows(center.expand_as(linear), covariance_root(prior_precision), prior.constrain)
     data = _Data(precision, linear, others, covariates, temper)
     return _newton(data, prior._replace(center=center, precision=prior_precision), start, n_steps)
 
@@ -150,17 +150,26 @@ def gaussian_message(
     view: Summary, observed: Observed, covariates: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Λ and h in E log p(x | z) = hᵀ z − ½ zᵀ Λ z + constant."""
-    loadings, offsets, noise = view.mean
-    weights = (noise**-2).expand(len(loadings))
-    residual = observed.values - offsets[:, 0]
-    if covariates.shape[-1]:
-        residual = residual - covariates @ offsets[:, 1:].T
-    linear = observed.masked(residual) @ (loadings * weights[:, None])
-    present = observed.present
+    loadings, _, noise = view.mean
+    weights, present = (noise**-2).expand(len(loadings)), observed.present
     if observed.mask is not None and (observed.mask != present[:, None]).any():
-        return _gram(view, observed.mask * weights), linear
+        return weighted_message(view, observed, covariates, observed.mask * weights)
+    linear = observed.masked(_residual(view, observed, covariates)) @ (loadings * weights[:, None])
     whole = (loadings.T * weights) @ loadings + torch.diag(weights @ view.variance.loadings)
     return (whole if present.all() else present[:, None, None] * whole), linear
+
+
+def weighted_message(
+    view: Summary, observed: Observed, covariates: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`gaussian_message` with a noise precision for each cell, which is 0 at a hole."""
+    linear = (weights * _residual(view, observed, covariates)) @ view.mean.loadings
+    return _gram(view, weights), linear
+
+
+def _residual(view: Summary, observed: Observed, covariates: Tensor) -> Tensor:
+    residual = observed.values - view.mean.offsets[:, 0]
+    return residual - covariates @ view.mean.offsets[:, 1:].T if covariates.shape[-1] else residual
 
 
 class _Data(NamedTuple):
@@ -228,7 +237,7 @@ def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Ten
         stretch = prior.constrain.log_abs_det_jacobian(here + shift, factors).exp()
         pushed = torch.diag_embed(((prior_slope - slope) * growth).relu())
         bend = bend * stretch[:, None] * stretch[:, :, None] + pushed
-    root = _covariance_root(bend + prior_bend)
+    root = covariance_root(bend + prior_bend)
     step = _solve(root, slope)
     gain = (step * slope).sum(-1) / 2
     step = step / (step.abs() / (MAX_STEP * prior.spread)).amax(-1, keepdim=True).clamp(min=1)
@@ -286,7 +295,7 @@ def _outer(loadings: Tensor) -> Tensor:
     return (loadings[:, :, None] * loadings[:, None]).flatten(1)
 
 
-def _covariance_root(precision: Tensor) -> Tensor:
+def covariance_root(precision: Tensor) -> Tensor:
     """The lower triangular L with L Lᵀ = precision⁻¹."""
     lower = torch.linalg.cholesky_ex(precision.flip(-2, -1)).L.flip(-2, -1).mT
     identity = torch.eye(precision.shape[-1]).to(precision)

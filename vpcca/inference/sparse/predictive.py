@@ -14,6 +14,7 @@ from torch import Tensor
 from vpcca.guides.sparse import SparseGuide
 from vpcca.guides.sparse_rows import FactorPrior, Rows, Summary, row_posterior
 from vpcca.inference.draws import Forecast, stratified_normal
+from vpcca.inference.sparse.regions import forecast_rows
 from vpcca.model.batch import Batch
 from vpcca.model.sparse import Parameters
 
@@ -92,6 +93,8 @@ def calibrate(guide: SparseGuide, factors: Tensor, present: Tensor, at_limit: bo
 def rows_for(guide: SparseGuide, part: Component, batch: Batch, view: str) -> Rows:
     """The factors from which to forecast ``view``: with caution, where a row lacks that view."""
     views = {name: _pooled(s, float(guide.noise_pooling)) for name, s in part.views.items()}
+    if guide.regions is not None:
+        return forecast_rows(guide.regions, batch, views, view, part.prior, float(guide.temper))
     lacking = has_cells(batch)
     if view in batch.views:
         lacking &= ~batch.views[view].present
