@@ -6,6 +6,7 @@ import torch
 from sklearn import mixture
 from torch import Tensor
 
+from vpcca.guides import holes
 from vpcca.guides.deep import DeepGuide
 from vpcca.guides.encoders import Encoder
 from vpcca.inference.linear_start import LinearView, Principal, linear_cca, principal
@@ -74,10 +75,13 @@ def start_clusters(guide: DeepGuide, phi: Tensor) -> None:
 def _start_axes(encoder: Encoder, standardised: Observed) -> Principal:
     """Give the encoder the view's principal axes. They fill the holes, which improves the axes."""
     present, mask = standardised.present, standardised.mask
+    complete = standardised.values if mask is None else standardised.values[mask.all(-1)]
+    n_rows = max(int(present.sum()), 1)
     for _ in range(1 if mask is None or mask[present].all() else FILLING_ROUNDS):
         view = principal(encoder.filled(standardised), present)
         n_axes, variances = len(view.variances), view.variances
-        noise = NOISE_FLOOR + view.column_variances.sum() / max(int(present.sum()), 1)
+        most = NOISE_FLOOR + view.column_variances.sum().item() / n_rows
+        noise = holes.noise_level(complete, view.axes, variances, n_rows, most)
         encoder.axes[:, :n_axes] = view.axes
         encoder.signal[:n_axes] = variances / (variances + noise)
         # Only the strong axes are scaled to unit variance: the weak ones are mostly noise.
