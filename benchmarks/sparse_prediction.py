@@ -15,6 +15,7 @@ from sparse_cases import Tables, real_views, standardised
 from vpcca import SparsePCCA
 
 SPLITS = {"nutrimouse": 40, "breast_tcga": 10, "mfeat": 2}
+REGIONS = {"SparsePCCA": 1, "n_regions=32": 32}
 RIDGES = {"RidgeCV()": (0.1, 1.0, 10.0), "RidgeCV, wide grid": np.logspace(-2, 5, 15)}
 
 
@@ -31,11 +32,15 @@ def split(views: Tables, absent: float, seed: int) -> tuple[Tables, Tables]:
 
 
 def errors(train: Tables, test: Tables) -> list[dict]:
-    model = SparsePCCA(progress=False, random_state=0).fit(train)
+    fits = {
+        name: SparsePCCA(n_regions=count, progress=False, random_state=0).fit(train)
+        for name, count in REGIONS.items()
+    }
     records = []
     for view, truth in test.items():
         others = [name for name in test if name != view]
-        predictions = {"SparsePCCA": model.predict({name: test[name] for name in others}, view)}
+        given = {name: test[name] for name in others}
+        predictions = {name: fit.predict(given, view) for name, fit in fits.items()}
         rows = ~np.isnan(train[view]).any(1)
         inputs = np.nan_to_num(np.hstack([train[name][rows] for name in others]))
         for name, penalties in RIDGES.items():
