@@ -1,109 +1,75 @@
-"""Noisy two-view MNIST with default settings: φ for classes and clusters, and cross-view draws.
+"""Noisy two-view MNIST: how well φ classifies and clusters, from one view and from both.
 
-    python benchmarks/noisy_mnist.py [--seed 0] [--augment] [--figure draws.png]
-
-Labels judge the fit and never enter it. The SVM's cost and the graph's degree are chosen on the
-validation rows, as in the paper.
+python benchmarks/noisy_mnist.py {default,augmented,dense} [--seeds 0 1 2] [--tsne tsne.png]
 """
 
 import argparse
-import time
 
 import numpy as np
 import torch
-from matplotlib.image import imsave
-from torch import nn
+from matplotlib.figure import Figure
+from mnist_protocol import (
+    BOTH_VIEWS,
+    HEADINGS,
+    ONE_VIEW,
+    dense_decoder,
+    dense_encoder,
+    representation,
+)
+from reporting import SEEDS, print_row, print_table_head, timed
+from sklearn.manifold import TSNE
 
-from vpcca import DeepPCCA, datasets, metrics
+from vpcca import DeepPCCA, datasets
 
-SVM_ROWS, DRAWN_ROWS, DRAWS = 10_000, 1000, 8
-DEGREES = (5, 10, 20, 30, 50)
-
-
-def representation(fit, splits, views):
-    train, validation, test = (
-        (fit.transform(part.views[:rows].select(views)), part.labels[:rows])
-        for part, rows in zip(splits, (SVM_ROWS, None, None), strict=True)
-    )
-
-    def clustered(part, degree):
-        return metrics.clustering_scores(part[1], metrics.spectral_clusters(part[0], 10, degree))
-
-    # A sparse graph can split off a small clump, which costs a whole class. So take the densest
-    # graph that is within a standard error of the best.
-    accuracy = {degree: clustered(validation, degree).accuracy for degree in DEGREES}
-    best = max(accuracy.values())
-    margin = np.sqrt(best * (1 - best) / len(validation[1]))
-    degree = max(degree for degree in DEGREES if accuracy[degree] >= best - margin)
-    scores = clustered(test, degree)
-    error = metrics.linear_svm_error(train, test, validation)
-    return (
-        f"SVM error {error:.2%}, cluster accuracy {scores.accuracy:.2%}, NMI {scores.nmi:.2%} "
-        f"({degree} neighbours)"
-    )
+TSNE_ROWS = 3000
 
 
-def train_judge(images, labels):
-    """A classifier of noisy images, which shares nothing with the fit. It clips to [0, 1]."""
-    torch.manual_seed(0)
-    judge = nn.Sequential(
-        nn.Unflatten(1, (1, 28)),
-        *[nn.Conv2d(1, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU()],
-        *[nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()],
-        *[nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)],
-    )
-    images, labels = torch.as_tensor(images), torch.as_tensor(labels)
-    batches = [rows for _ in range(2) for rows in torch.randperm(len(labels)).split(100)]
-    optimiser = torch.optim.Adam(judge.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=len(batches))
-    for rows in batches:
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(judge(images[rows]), labels[rows]).backward()
-        optimiser.step()
-        schedule.step()
-    judge.eval()
-    return torch.no_grad()(
-        lambda x: judge(torch.as_tensor(x).float().clamp(0, 1)).argmax(1).numpy()
-    )
+def dense():
+    return {
+        "encoders": {view: dense_encoder(dropout=0) for view in BOTH_VIEWS},
+        "decoders": {view: dense_decoder(dropout=0) for view in BOTH_VIEWS},
+        "augment": 0.1,
+        "batch_size": 400,
+        "learning_rate": 2e-3,
+        "max_epochs": 20,
+    }
 
 
-def generation(fit, splits, figure):
-    judge = train_judge(splits.train.views["noisy"], splits.train.labels)
-    test, labels = splits.test.views[:DRAWN_ROWS], splits.test.labels[:DRAWN_ROWS]
-    given = test.select(["rotated"])
-    noisy, clean = (
-        fit.sample_predictive(given, DRAWS, noise=noise)["noisy"][0].to_numpy()
-        for noise in (True, False)
-    )
-    right, right_clean = (np.mean([judge(x) == labels for x in draws]) for draws in (noisy, clean))
-    real = np.mean(judge(test["noisy"]) == labels)
+SETTINGS = {"default": dict, "augmented": lambda: {"augment": True}, "dense": dense}
 
-    # Style is what is left of an image without its pixel noise, given its digit.
-    styles = fit.predict(test, "noisy")
-    real_spread = np.sqrt(np.mean([styles[labels == d].var(0, ddof=1) for d in range(10)]))
-    drawn_spread = np.sqrt(clean.var(0, ddof=1).mean())
-    if figure:
-        rows = np.unique(labels, return_index=True)[1]
-        grid = np.stack([given["rotated"][rows], *clean[:, rows], *noisy[:2, rows]], 1)
-        imsave(figure, np.block([list(row) for row in grid]), cmap="gray", vmin=0, vmax=1)
-    return (
-        f"{right:.1%} show the right digit ({right_clean:.1%} before pixel noise; real images "
-        f"{real:.1%}); the draws for one image vary "
-        f"{drawn_spread / real_spread:.0%} as much as reconstructed images of one digit"
-    )
+
+def save_tsne(fit, test, path):
+    views, labels = test.views[:TSNE_ROWS], test.labels[:TSNE_ROWS]
+    panels = {
+        "Pixels of the rotated view": views["rotated"].reshape(TSNE_ROWS, -1),
+        "φ from the rotated view": fit.transform(views.select(ONE_VIEW)),
+        "φ from both views": fit.transform(views),
+    }
+    figure = Figure(figsize=(10.5, 3.6), layout="constrained")
+    for axes, (title, features) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        places = TSNE(random_state=0).fit_transform(features)
+        dots = axes.scatter(*places.T, s=3, c=labels, cmap="tab10", vmin=-0.5, vmax=9.5, lw=0)
+        axes.set(title=title, xticks=[], yticks=[])
+    figure.legend(*dots.legend_elements(), title="Digit", loc="outside right", frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--augment", action="store_true")
-    parser.add_argument("--figure", help="write given images and their draws to this file")
+    parser.add_argument("settings", choices=SETTINGS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--tsne", help="write the first seed's t-SNE figure to this file")
     arguments = parser.parse_args()
 
-    splits = datasets.noisy_mnist()
-    began = time.perf_counter()
-    fit = DeepPCCA(augment=arguments.augment, random_state=arguments.seed).fit(splits.train.views)
-    print(f"fit: {time.perf_counter() - began:.0f} s, {len(fit.history_)} epochs", flush=True)
-    print("view 1 alone:", representation(fit, splits, ["rotated"]), flush=True)
-    print("both views:  ", representation(fit, splits, ["rotated", "noisy"]), flush=True)
-    print("view 2 drawn given view 1:", generation(fit, splits, arguments.figure))
+    splits, results = datasets.noisy_mnist(), []
+    print_table_head("Seed", "Fit", *HEADINGS, *(f"{name}, both views" for name in HEADINGS))
+    for seed in arguments.seeds:
+        torch.manual_seed(seed)  # for the weights of networks that are passed in
+        fit = DeepPCCA(**SETTINGS[arguments.settings](), progress=False, random_state=seed)
+        seconds = timed(fit.fit, splits.train.views)
+        scores = [representation(fit.transform, splits, views) for views in (ONE_VIEW, BOTH_VIEWS)]
+        results.append(np.ravel(scores))
+        print_row(str(seed), f"{seconds:.0f} s, {len(fit.history_)} epochs", *results[-1])
+        if arguments.tsne and len(results) == 1:
+            save_tsne(fit, splits.test, arguments.tsne)
+    print_row("All", "", *np.transpose(results))

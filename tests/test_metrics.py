@@ -20,6 +20,20 @@ def test_spectral_clusters_find_blobs(spread):
     assert min(metrics.clustering_scores(labels, metrics.spectral_clusters(x, 3))) > 0.97
 
 
+def test_a_small_clump_takes_a_cluster_on_the_papers_graph_but_not_on_ours():
+    x, labels = make_blobs([200, 200, 7], centers=[[0, 0], [5, 0], [-6, 0]], random_state=1)
+    x[labels == 2] = [-6, 0] + (x[labels == 2] - [-6, 0]) / 100
+    ours, papers = (metrics.spectral_clusters(x, 2, degree) for degree in (None, 5))
+    assert metrics.matched_accuracy(labels % 2, ours) > 0.97
+    assert metrics.matched_accuracy(labels % 2, papers) < 0.6
+
+
+def test_the_cosine_graph_ignores_lengths():
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    x = (np.eye(2)[labels] + rng.normal(0, 0.1, (200, 2))) * np.exp(rng.normal(0, 3, (200, 1)))
+    assert metrics.matched_accuracy(labels, metrics.spectral_clusters(x, 2, metric="cosine")) == 1
+
+
 def test_the_mean_has_a_standardised_error_of_one():
     truth = np.array([[0.0, 10.0], [2.0, np.nan], [4.0, 30.0]])
     assert metrics.smse(truth, np.nanmean(truth, axis=0)) == pytest.approx(1)
@@ -61,3 +75,19 @@ def test_noisy_mnist_is_read_from_the_data_folder_and_split_once(tmp_path, monke
     np.testing.assert_allclose(views["rotated"][:, 14, 14], grey, atol=1e-5)
     np.testing.assert_allclose(views["noisy"].min((1, 2)), grey, atol=0.02)
     assert views["noisy"].max() == 1
+
+
+def test_mnist_usps_pairs_like_digits_and_keeps_each_split_to_its_own_images(tmp_path, monkeypatch):
+    for name, side, counts in (("mnist", 28, (60_000, 10_000)), ("usps", 16, (7291, 2007))):
+        rows = np.arange(sum(counts))
+        images = np.zeros((len(rows), side, side), np.uint8)
+        images[:, 0, :3] = np.c_[rows % 10, rows // 256 % 256, rows % 256]
+        x, y = np.split(images, counts[:1]), np.split(rows % 10, counts[:1])
+        np.savez(tmp_path / f"{name}.npz", x_train=x[0], x_test=x[1], y_train=y[0], y_test=y[1])
+    monkeypatch.setenv("VPCCA_DATA", str(tmp_path))
+    pools = (0, 6291), (6291, 7291), (7291, 9298)
+    for (views, labels), (first, end) in zip(datasets.mnist_usps(), pools, strict=True):
+        digit, high, low = np.rint(255 * views["usps"][:, 0, :3]).T
+        assert (digit == labels).all()
+        assert (np.rint(255 * views["mnist"][:, 0, 0]) == labels).all()
+        assert first <= min(256 * high + low) <= max(256 * high + low) < end

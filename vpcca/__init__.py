@@ -22,7 +22,7 @@ _HOMES = {
     "report": "pages",
     "write_back": "data",
 }
-_MODULES = ("datasets", "likelihoods", "metrics", "plots", "priors")
+_MODULES = ("datasets", "likelihoods", "metrics", "plots", "preprocessing", "priors")
 __all__ = [*_HOMES, *_MODULES]
 
 

@@ -10,14 +10,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import connected_components
 from sklearn import metrics
 from sklearn.cluster import SpectralClustering
-from sklearn.neighbors import kneighbors_graph
+from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 from sklearn.svm import SVC
 
 from vpcca.data import Views
 from vpcca.model.likelihoods import Categorical
+
+MAX_NEIGHBOURS = 30
 
 Labelled = tuple[ArrayLike, ArrayLike]
 
@@ -47,10 +50,22 @@ def linear_svm_error(
 
 
 def spectral_clusters(
-    features: ArrayLike, n_clusters: int, n_neighbors: int = 10, random_state: int = 0
+    features: ArrayLike,
+    n_clusters: int,
+    n_neighbors: int | None = None,
+    random_state: int = 0,
+    metric: str = "euclidean",
 ) -> np.ndarray:
-    """Spectral clustering of the symmetrised nearest-neighbour graph."""
-    graph = kneighbors_graph(features, n_neighbors, include_self=True)
+    """Spectral clustering of a symmetrised nearest-neighbour graph.
+
+    With ``n_neighbors`` it is the paper's graph, whose edges are all alike. Without, a row has up
+    to 30 neighbours, and the r-th nearest weighs 1/√r. That needs no tuning: the near ones decide,
+    and the far ones keep a small clump from taking a cluster of its own.
+    """
+    if n_neighbors is None:
+        graph = _rank_weighted_graph(features, n_clusters, metric)
+    else:
+        graph = kneighbors_graph(features, n_neighbors, metric=metric, include_self=True)
     n_components, components = connected_components(graph, directed=False)
     if n_components == n_clusters:
         return components
@@ -115,6 +130,15 @@ def cross_view_errors(fit: Any, views: Any, covariates: Any = None) -> pd.DataFr
 def cross_view_score(fit: Any, views: Any, y: None = None) -> float:
     """Minus the mean of `cross_view_errors` over views: a scorer for `GridSearchCV`."""
     return -float(cross_view_errors(fit, views).mean().mean())
+
+
+def _rank_weighted_graph(features: ArrayLike, n_clusters: int, metric: str) -> csr_matrix:
+    search = NearestNeighbors(metric=metric).fit(features)
+    n_rows = search.n_samples_fit_
+    ranks = np.arange(1, np.clip(n_rows // (2 * n_clusters), 1, MAX_NEIGHBOURS) + 1)
+    graph = search.kneighbors_graph(n_neighbors=len(ranks))
+    graph.data = np.tile(ranks**-0.5, n_rows)  # each row's neighbours come nearest first
+    return graph
 
 
 def _variances(values: np.ndarray, seen: np.ndarray, pooled: bool) -> np.ndarray:

@@ -16,7 +16,7 @@ from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import check_count, check_positive
-from vpcca.estimators.deep_build import assemble, choose_n_shared, site_priors
+from vpcca.estimators.deep_build import assemble, check_augment, choose_n_shared, site_priors
 from vpcca.estimators.deep_fit import fit_guide, started
 from vpcca.estimators.engine import Forecaster
 from vpcca.guides.shared import NormalMixture
@@ -58,7 +58,9 @@ class DeepPCCA(MultiViewEstimator):
         default it is tied, except among three or more tables.
     augment
         Train image encoders on images that are turned, scaled and shifted by up to 20%, where
-        the default ones get 10%. This helps when what the views share is not a position or angle.
+        the default ones get 10%. The default encoder is then a layer deeper, and the default run
+        2.5 times as long. This helps when what the views share is not a position or angle. A
+        number sets the amount: 0.1 suits encoders without convolutions.
     published
         Use the paper's objective: see `as_published`.
     max_epochs
@@ -93,7 +95,7 @@ class DeepPCCA(MultiViewEstimator):
         primary_view: str | None = None,
         agreement: float = 300.0,
         tie_correlations: bool | None = None,
-        augment: bool = False,
+        augment: bool | float = False,
         published: bool = False,
         max_epochs: int | None = None,
         batch_size: int = 200,
@@ -179,6 +181,7 @@ class DeepPCCA(MultiViewEstimator):
         check_count("num_particles", self.num_particles)
         check_positive("learning_rate", self.learning_rate)
         check_positive("agreement", self.agreement, or_zero=True)
+        check_augment(self.augment)
 
     def _check_priors(self, schema: Schema) -> None:
         with isolated(0):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+from numbers import Real
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 3
 JITTER, AUGMENTED_JITTER = 0.1, 0.2  # the most that an entry of the affine map changes
+MAX_JITTER = 0.5  # from here on, the map can flatten an image or mirror it
 INPUT_DROPOUT, NARROW_TABLE = 0.2, 32  # a narrow table has no columns to spare
 PUBLISHED_VARIANCES = {"phi": 500.0, "eps": 2.0}  # the authors' choice for noisy MNIST
 
@@ -45,6 +48,14 @@ def choose_n_shared(settings: DeepPCCA, schema: Schema, n_rows: int) -> int:
         return PAPER_SHARED
     widths = sorted(layout.n_outputs for layout in schema.layouts.values())
     return max(min(widths[-2:][0], MAX_SHARED, n_rows // ROWS_PER_SHARED), 1)
+
+
+def check_augment(augment: object) -> None:
+    is_amount = isinstance(augment, Real) and 0 <= float(augment) < MAX_JITTER
+    if not (is_amount or isinstance(augment, bool | np.bool_)):
+        raise ValueError(
+            f"augment must be True, False or an amount below {MAX_JITTER}, not {augment!r}."
+        )
 
 
 def starts_linear(settings: DeepPCCA, schema: Schema) -> bool:
@@ -111,9 +122,10 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     n_latents = n_shared + settings.n_private
     n_out = 2 * n_latents + n_shared
     body = copy.deepcopy((settings.encoders or {}).get(view))
-    jitter = AUGMENTED_JITTER if settings.augment and _is_picture(layout) else 0.0
+    amount = settings.augment if 0 < settings.augment < 1 else AUGMENTED_JITTER * settings.augment
+    jitter = float(amount) if _is_picture(layout) else 0.0
     if body is None and _is_picture(layout):
-        body = ImageEncoder(layout.shape)
+        body = ImageEncoder(layout.shape, deeper=bool(settings.augment))
         jitter = jitter or (0.0 if settings.published else JITTER)
     network: nn.Module
     project = body is None and layout.n_outputs > 2 * MAX_AXES

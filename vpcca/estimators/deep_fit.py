@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
 MIN_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_CELLS = 256, 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
+AUGMENTED_LENGTH = 2.5  # times the steps: images that vary more take longer to learn
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
 WARM_SHARE, WARM_PACE = 1 / 8, 1 / 4  # of the first fit's epochs and learning rate
 LINEAR_PACE = 1 / 2  # of the learning rate, from a linear start
@@ -106,7 +107,10 @@ def _go_on(
 
 
 def _epochs(settings: DeepPCCA, training: Dataset) -> int:
-    steps = STEPS * min(STEP_CELLS / total_outputs(training.schema.layouts), 1)
+    layouts = training.schema.layouts
+    steps = STEPS * min(STEP_CELLS / total_outputs(layouts), 1)
+    if settings.augment and any(layout.is_image for layout in layouts.values()):
+        steps *= AUGMENTED_LENGTH
     epochs = steps / math.ceil(len(training) / settings.batch_size)
     return settings.max_epochs or int(np.clip(epochs, MIN_EPOCHS, MAX_EPOCHS))
 

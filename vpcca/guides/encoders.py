@@ -122,16 +122,22 @@ def input_shape(layout: Layout) -> tuple[int, ...]:
 
 
 class ImageEncoder(nn.Module):
-    """Strided convolutions with batch normalisation, down to at most 4 × 4, then a dense layer."""
+    """Strided convolutions with batch normalisation, down to at most 4 × 4, then a dense layer.
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    ``deeper`` adds a convolution before the last halving, where depth is cheap.
+    """
+
+    def __init__(self, shape: tuple[int, ...], deeper: bool = False) -> None:
         super().__init__()
         self.shape = channels, height, width = as_channels(shape)
         halvings = math.ceil(math.log2(max(height, width, 4) / 4))
         strides = [1] * (3 - halvings) + [2] * halvings
+        plan = [(min(32 * 2**depth, 128), stride) for depth, stride in enumerate(strides)]
+        if deeper and halvings >= 3:  # a smaller image has a layer that does not halve already
+            plan.insert(-1, (plan[-2][0], 1))
         layers: list[nn.Module] = []
-        for depth, stride in enumerate(strides):
-            wider, kernel = min(32 * 2**depth, 128), 5 if depth == 0 else 3
+        for depth, (wider, stride) in enumerate(plan):
+            kernel = 5 if depth == 0 else 3
             layers += [
                 nn.Conv2d(channels, wider, kernel, stride, padding=kernel // 2, bias=depth == 0),
                 nn.BatchNorm2d(wider) if depth else nn.Identity(),  # the first would cost the most
@@ -150,5 +156,7 @@ def jittered(x: Tensor, amount: float) -> Tensor:
     """Each image turned, scaled, sheared and shifted a little, at random."""
     images = x.reshape(-1, *as_channels(x.shape[1:]))
     change = amount * (2 * torch.rand(len(x), 2, 3, device=x.device) - 1)
-    grid = F.affine_grid(torch.eye(2, 3, device=x.device) + change, [*images.shape], False)
+    # One matrix product moves every image's grid, several times as fast as `affine_grid` would.
+    still = F.affine_grid(torch.eye(2, 3, device=x.device)[None], [1, *images.shape[1:]], False)
+    grid = still + torch.einsum("nij,hwj->nhwi", change, F.pad(still[0], (0, 1), value=1.0))
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False).view_as(x)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
 from vpcca.guides.encoders import MAX_AXES
@@ -91,9 +90,15 @@ def _ridge(view: Principal, views: Sequence[Principal]) -> float:
 
 def _leave_one_out(inputs: Tensor, targets: Tensor) -> tuple[float, float]:
     """The best ridge, for each row, and the squared error of a new row under it."""
-    search = RidgeCV(RIDGES * len(inputs))
-    search.fit(inputs.double().numpy(), targets.double().numpy())
-    return search.alpha_ / len(inputs), -search.best_score_ * targets.shape[1]
+    x, y = ((part - part.mean(0)).double() for part in (inputs, targets))
+    n_rows = len(x)
+    u, singular, _ = torch.linalg.svd(x, full_matrices=False)
+    leverages, projected, errors = u**2, u.T @ y, []
+    for ridge in RIDGES:
+        kept = singular**2 / (singular**2 + ridge * n_rows)
+        residuals = (y - u @ (kept[:, None] * projected)).square().sum(1)
+        errors.append((residuals / (1 - 1 / n_rows - leverages @ kept) ** 2).mean().item())
+    return RIDGES[np.argmin(errors)], min(errors)
 
 
 def _with_honest_noise(
