@@ -47,7 +47,7 @@ def mfeat(seed):
     complete = {name: tables[name].to_numpy() for name in tables.names}
 
     pictured = complete | {"pixels": complete["pixels"].reshape(-1, 16, 15)}
-    fit = fitted(pictured, seed, n_shared=50, augment=True, max_epochs=80)
+    fit = fitted(pictured, seed, n_shared=50, augment=0.2, max_epochs=80)
     yield "φ, pixels as an image", scores(fit.transform(pictured), digits, other_half)
 
     for name, views in {"complete": complete, "missing": without_some(complete, seed)}.items():

@@ -19,9 +19,9 @@ from torch import nn
 
 import vpcca
 from vpcca import DeepPCCA, datasets, metrics
-from vpcca.estimators.deep_build import JITTER
-from vpcca.guides.encoders import ImageEncoder, jittered
-from vpcca.inference.svi import IMAGE_WEIGHT_DECAY, one_cycle
+from vpcca.guides.encoders import ImageEncoder
+from vpcca.guides.jitter import MILD
+from vpcca.inference.steps import IMAGE_WEIGHT_DECAY, one_cycle
 from vpcca.model.decoders import ImageDecoder
 from vpcca.model.networks import Quick
 
@@ -36,7 +36,7 @@ class Encoder(nn.Module):
 
     def forward(self, x):
         images = x.unflatten(1, SHAPE)
-        return self.network(jittered(images, JITTER) if self.training else images)
+        return self.network(MILD(images) if self.training else images)
 
 
 def decoders(n_in):

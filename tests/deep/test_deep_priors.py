@@ -11,7 +11,7 @@ from sklearn.base import clone
 
 from vpcca import DeepPCCA
 from vpcca.guides.shared import Evidence, shared_posterior
-from vpcca.inference import svi
+from vpcca.inference.steps import Objective
 from vpcca.metrics import matched_accuracy
 from vpcca.model.deep import Ruler
 from vpcca.model.priors import SitePrior
@@ -149,12 +149,12 @@ def test_new_priors_learn_the_same_cells_once_they_are_paired_rightly(three_view
 
 
 def test_a_swap_that_recovered_from_a_nan_is_not_converged(linear_fit, simulate, monkeypatch):
-    loss, calls = svi._loss, count()
+    loss, calls = Objective.forward, count()
 
-    def fails_once(guide, *arguments):
-        value, elbo = loss(guide, *arguments)
-        return value, elbo * (np.nan if guide.training and next(calls) == 0 else 1)
+    def fails_once(objective, batch):
+        value, elbo = loss(objective, batch)
+        return value, elbo * (np.nan if objective.guide.training and next(calls) == 0 else 1)
 
-    monkeypatch.setattr(svi, "_loss", fails_once)
+    monkeypatch.setattr(Objective, "forward", fails_once)
     assert linear_fit.converged_
     assert not linear_fit.with_priors(phi=dist.StudentT(8.0)).fit(simulate(500)[0]).converged_

@@ -86,6 +86,12 @@ def _add_fit(command: argparse.ArgumentParser) -> None:
         help="normal (the default), student_t, bernoulli, poisson, negative_binomial or "
         "categorical; repeat it for each view",
     )
+    add(
+        "--checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="keep a long fit's progress here; the same command then resumes from it",
+    )
     add("--seed", type=int, default=0, metavar="N", help="the random seed (default: 0)")
 
 

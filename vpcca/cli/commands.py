@@ -17,6 +17,8 @@ from vpcca.cli.outputs import claim, file_name, write_table
 from vpcca.cli.source import name_and_path
 from vpcca.data import Views
 from vpcca.data.labels import is_default, listing
+from vpcca.inference.runtime import join_processes
+from vpcca.model import ranks
 from vpcca.model.likelihoods import Categorical, Likelihood, as_likelihood
 
 FIT, REPORT, FACTORS = "fit.vpcca", "report.html", "factors.csv"
@@ -24,13 +26,16 @@ SUMMARIES = ("loadings.csv", "variance_explained.csv", "correlations.csv")
 
 
 def fit(arguments: Namespace) -> None:
+    join_processes()
     out = arguments.out
     _claim(arguments, out, [FIT, FACTORS, *SUMMARIES, REPORT])
     likelihoods = dict(map(_parse_likelihood, arguments.likelihood))
     estimator = _make_estimator(arguments, likelihoods)
     views = _read(arguments, likelihoods)
     out.mkdir(parents=True, exist_ok=True)
-    estimator.fit(views)
+    estimator.fit(views, checkpoint=arguments.checkpoint)
+    if ranks.rank() > 0:
+        return
 
     tables = {FACTORS: _factors(estimator, views), **_summaries(estimator)}
     estimator.save(out / FIT)
@@ -141,5 +146,5 @@ def _write(arguments: Namespace, folder: Path, tables: Mapping[str, pd.DataFrame
 
 
 def _tell(arguments: Namespace, message: str) -> None:
-    if not arguments.quiet:
+    if not arguments.quiet and ranks.rank() == 0:
         print(message, file=sys.stderr)

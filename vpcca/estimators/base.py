@@ -22,7 +22,7 @@ from vpcca.estimators import labelled
 from vpcca.estimators.checks import check_by_name, check_count, check_draws_fit, check_level
 from vpcca.estimators.engine import Engine
 from vpcca.inference.monitor import Callback, Monitor
-from vpcca.inference.runtime import RandomState, as_seed, isolated
+from vpcca.inference.runtime import RandomState, as_seed, isolated, join_processes
 from vpcca.model.batch import Batch
 from vpcca.model.likelihoods import Categorical
 from vpcca.model.priors import PriorChoice
@@ -39,12 +39,18 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
     """
 
     def fit(
-        self, views: Any, y: None = None, covariates: Any = None, callback: Callback | None = None
+        self,
+        views: Any,
+        y: None = None,
+        covariates: Any = None,
+        callback: Callback | None = None,
+        checkpoint: str | PathLike[str] | None = None,
     ) -> Self:
         """Fit the model. ``y`` is ignored. Ctrl-C stops early and leaves a usable fit.
 
         ``callback(record, total)`` is called with each new row of ``history_``, and may raise
-        `KeyboardInterrupt` to stop.
+        `KeyboardInterrupt` to stop. With ``checkpoint``, the fit writes its progress to that file,
+        and the same call resumes from it.
         """
         check_by_name(vars(self))
         self._check_settings()
@@ -52,7 +58,7 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
             message = "fit ignores its second argument, y. Pass covariates as covariates=table."
             warnings.warn(message, stacklevel=2)
         start = self if self.warm_start and self.__sklearn_is_fitted__() else self._start
-        monitor = Monitor(self.progress, callback)
+        join_processes()
         # The work is done on a copy, so that an error leaves the earlier fit whole.
         fit = self._frozen_copy()
         if start is None:
@@ -63,7 +69,9 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         data = fit.schema_.read(views, covariates)
         if lacking := [view for view in fit.schema_.views if not data.present(view).any()]:
             raise ValueError(f"A fit needs every view, but no row has {lacking[0]!r}.")
-        with isolated(as_seed(self.random_state)), torch.enable_grad():
+        seed, checkpoints = self._agreed_start(data, start, checkpoint)
+        monitor = Monitor(self.progress, callback, checkpoints)
+        with isolated(seed), torch.enable_grad():
             fit._fit(data, start, monitor)
         earlier = self.history_.to_dict("records") if start is self else []
         fit.history_ = pd.DataFrame([*earlier, *monitor.records]).rename_axis("step")
@@ -225,7 +233,7 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         return cls(**guide.settings)._with_programs(*copy.deepcopy((model, guide)))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the fit to one file, which `vpcca.load` opens."""
+        """Write the fit to one file, which `vpcca.load` opens. Only rank 0 writes."""
         from vpcca.saving import save
 
         save(self, path)

@@ -57,10 +57,11 @@ class DeepPCCA(MultiViewEstimator):
         Whether ρ follows the encoders' measured correlation, or is learned by gradient. By
         default it is tied, except among three or more tables.
     augment
-        Train image encoders on images that are turned, scaled and shifted by up to 20%, where
-        the default ones get 10%. The default encoder is then a layer deeper, and the default run
-        2.5 times as long. This helps when what the views share is not a position or angle. A
-        number sets the amount: 0.1 suits encoders without convolutions.
+        Train image encoders on images that are moved at random, by more than the default ones
+        always get: with ``True``, scaled by up to 15% and turned by 20°, and less so towards the
+        end. A number is a steady amount of scaling and shear, and 0.1 suits dense encoders. The
+        default encoder is then deeper, and the default run 2.3 times as long. This helps when what
+        the views share is not a position or angle.
     published
         Use the paper's objective: see `as_published`.
     max_epochs

@@ -16,6 +16,7 @@ from torch.distributions import Distribution, constraints
 from vpcca.data import Schema
 from vpcca.guides.deep import DeepGuide
 from vpcca.guides.encoders import MAX_AXES, Encoder, ImageEncoder, input_shape
+from vpcca.guides.jitter import MILD, STRONG, Jitter
 from vpcca.guides.published import PublishedGuide
 from vpcca.model.batch import Layout
 from vpcca.model.decoders import Decoder, ImageDecoder
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
 PAPER_SHARED, MAX_SHARED, ROWS_PER_SHARED = 30, 100, 3
-JITTER, AUGMENTED_JITTER = 0.1, 0.2  # the most that an entry of the affine map changes
 MAX_JITTER = 0.5  # from here on, the map can flatten an image or mirror it
 INPUT_DROPOUT, NARROW_TABLE = 0.2, 32  # a narrow table has no columns to spare
 PUBLISHED_VARIANCES = {"phi": 500.0, "eps": 2.0}  # the authors' choice for noisy MNIST
@@ -122,11 +122,12 @@ def _encoder(settings: DeepPCCA, schema: Schema, view: str, n_shared: int) -> En
     n_latents = n_shared + settings.n_private
     n_out = 2 * n_latents + n_shared
     body = copy.deepcopy((settings.encoders or {}).get(view))
-    amount = settings.augment if 0 < settings.augment < 1 else AUGMENTED_JITTER * settings.augment
-    jitter = float(amount) if _is_picture(layout) else 0.0
+    jitter = None
+    if settings.augment and _is_picture(layout):
+        jitter = Jitter(float(settings.augment)) if settings.augment < 1 else STRONG
     if body is None and _is_picture(layout):
         body = ImageEncoder(layout.shape, deeper=bool(settings.augment))
-        jitter = jitter or (0.0 if settings.published else JITTER)
+        jitter = jitter or (None if settings.published else MILD)
     network: nn.Module
     project = body is None and layout.n_outputs > 2 * MAX_AXES
     if body is None:

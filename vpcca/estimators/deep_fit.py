@@ -11,6 +11,7 @@ import torch
 
 from vpcca.data import Dataset
 from vpcca.estimators.deep_build import assemble, choose_n_shared, starts_linear
+from vpcca.estimators.identity import checksum, is_same_checksum
 from vpcca.guides.agreement import prediction_weight
 from vpcca.guides.deep import DeepGuide
 from vpcca.inference import svi
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
 MIN_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_CELLS = 256, 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
-AUGMENTED_LENGTH = 2.5  # times the steps: images that vary more take longer to learn
+AUGMENTED_LENGTH = 2.3  # times the steps: images that vary more take longer to learn
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
 WARM_SHARE, WARM_PACE = 1 / 8, 1 / 4  # of the first fit's epochs and learning rate
 LINEAR_PACE = 1 / 2  # of the learning rate, from a linear start
@@ -72,7 +73,7 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
     pace = LINEAR_PACE if linear else 1.0
     outcome = _train(settings, guide, training, held_out, epochs, pace, monitor)
     gain = outcome.gain
-    if outcome.stopped_early:
+    if outcome.stopped_early and not monitor.interrupted:
         # The best epoch came at a high learning rate, so it has yet to settle.
         epochs = min(len(monitor.records) // 4, epochs - len(monitor.records))
         gain += _train(settings, guide, training, held_out, epochs, pace / 4, monitor).gain
@@ -85,7 +86,7 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
         per_error = settings.agreement * prediction_weight(model) * len(model.views)
         if len(data) < FEW_ROWS or gain < per_error * HELD_OUT_WORTH / len(data):
             guide = started(settings, data, n_shared)
-            guide.linear_checksum += _checksum(data)
+            guide.linear_checksum += checksum(data)
             return guide, _train_priors_alone(settings, guide, data, monitor)
     return guide, outcome.converged
 
@@ -195,17 +196,8 @@ def _affordable_rows(data: Dataset) -> int:
     return max(SAMPLE_CELLS // total_outputs(data.schema.layouts), MIN_SAMPLE_ROWS)
 
 
-def _checksum(data: Dataset) -> float:
-    """A positive number that changes with the cells and their pairing, but not the rows' order."""
-    total = float(len(data))
-    for batch in data.batches(_affordable_rows(data)):
-        rows = torch.cat([*(view.values for view in batch.views.values()), batch.covariates], 1)
-        total += (rows @ torch.arange(rows.shape[1]).cos()).double().square().sum().item()
-    return total
-
-
 def _has_fitted(guide: DeepGuide, data: Dataset) -> bool:
-    return math.isclose(guide.linear_checksum.item(), _checksum(data), rel_tol=1e-6)
+    return is_same_checksum(guide.linear_checksum.item(), checksum(data))
 
 
 def _clusters(site: str, prior: object) -> bool:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -20,9 +21,12 @@ from torch import Tensor
 from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled
 from vpcca.estimators.checks import check_draws_fit
+from vpcca.estimators.identity import identify
+from vpcca.inference.checkpoints import Checkpoints
 from vpcca.inference.draws import Forecast, central_interval
 from vpcca.inference.monitor import Monitor, progress_bar
 from vpcca.inference.runtime import RandomState, as_seed, choose_device, isolated
+from vpcca.model import ranks
 from vpcca.model.batch import Batch, total_outputs
 from vpcca.model.likelihoods import Categorical, as_likelihood
 from vpcca.model.priors import PriorChoice
@@ -151,6 +155,28 @@ class Engine(BaseEstimator, ABC):
         fit = copy.copy(self)
         fit._fitted_settings = self.get_params(deep=False)
         return fit
+
+    def _agreed_start(
+        self, data: Dataset, start: Self | None, checkpoint: str | PathLike[str] | None
+    ) -> tuple[int, Checkpoints | None]:
+        """The seed and checkpoints of a fit, once all processes and runs are known to mean it."""
+        from vpcca.saving.checkpoints import open_checkpoints
+
+        seed = ranks.of_first(as_seed(self.random_state))
+        if checkpoint is None and ranks.count() == 1:
+            return seed, None
+        identity = identify(self, data, start)
+        first, *others = ranks.of_all(identity)
+        for rank, other in enumerate(others, 1):
+            if cause := first.difference(other):
+                raise ValueError(
+                    f"Process {rank} has {cause} than process 0. Give every process the same "
+                    "settings and all the rows: the fit shares them out."
+                )
+        if checkpoint is None:
+            return seed, None
+        checkpoints, seed = open_checkpoints(checkpoint, identity, seed)
+        return seed, checkpoints
 
     def _with_programs(self, model: Any, guide: Any) -> Self:
         fit = self._frozen_copy()

@@ -1,4 +1,7 @@
-"""How far the views agree over a batch: the parts of the agreement term, and ρ."""
+"""How far the views agree over a batch: the parts of the agreement term, and ρ.
+
+Where several processes share a batch, `total` and `mean` reach over all of its rows.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from torch import Tensor
 from vpcca.guides.cca import lemma_1
 from vpcca.model.batch import Batch, Observed
 from vpcca.model.deep import DeepModel
+from vpcca.model.ranks import mean, total
 
 CELL_WEIGHT = 1 / 30  # of one cell's squared error, against the latent penalty
 CALIBRATION = 0.1  # of the draws' spread, against the squared error
@@ -31,12 +35,12 @@ class Moments(NamedTuple):
 
 def moments(means: Tensor, present: Tensor) -> Moments:
     """From ``means`` (rows, views, coordinates) and the 0 or 1 of ``present`` (rows, views, 1)."""
-    counts = present[..., 0].T @ present[..., 0]
-    center = (means * present).sum(0) / present.sum(0).clamp(min=1)
+    counts = total(present[..., 0].T @ present[..., 0])
+    center = total((means * present).sum(0)) / counts.diag()[:, None].clamp(min=1)
     centred = (means - center) * present
     dof = (counts - 1).clamp(min=1)
-    between = torch.einsum("nli,nmi->ilm", centred, centred) / dof
-    within = torch.einsum("nmi,nmj->mij", centred, centred) / dof.diag()[:, None, None]
+    between = total(torch.einsum("nli,nmi->ilm", centred, centred)) / dof
+    within = total(torch.einsum("nmi,nmj->mij", centred, centred)) / dof.diag()[:, None, None]
     return Moments(between, within, counts)
 
 
@@ -61,10 +65,10 @@ def leak_penalty(shared: Tensor, private: Tensor, present: Tensor, widths: Tenso
     across views lose it. Random halves of the batch multiply, so chance covariance is free.
     """
     halves = []
-    for half in torch.randperm(len(shared)).tensor_split(2):
-        weights = present[half] / present[half].sum(0).clamp(min=1)
-        centred = shared[half].detach() - (weights * shared[half].detach()).sum(0)
-        halves.append(torch.einsum("nmi,nmj->mij", weights * centred, private[half]))
+    for half in _halves(len(shared)):
+        weights = present[half] / total(present[half].sum(0)).clamp(min=1)
+        centred = shared[half].detach() - total((weights * shared[half].detach()).sum(0))
+        halves.append(total(torch.einsum("nmi,nmj->mij", weights * centred, private[half])))
     return LEAK_WEIGHT * (widths / LEAK_WIDTH).clamp(max=1) @ (halves[0] * halves[1]).sum((1, 2))
 
 
@@ -75,9 +79,9 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
     others. Each table counts equally, and the sum grows with the columns as the ELBO does.
     """
     tables = [view for view in batch.views if not model.layouts[view].is_image]
-    total = means.new_zeros(())
+    penalty = means.new_zeros(())
     if len(batch.views) < 2 or not tables:
-        return total
+        return penalty
     if model.training and len(batch.views) > 2:
         whole_row = torch.rand_like(present[:, :1]) > THINNED_ROWS
         present = present * (whole_row | (torch.rand_like(present) > 0.5))
@@ -94,10 +98,10 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
         # A prediction averages over draws, which under a log link exceeds the mean draw's.
         lift = layout.likelihood.lift((drawn - predictor).detach(), noise.detach())
         misfit = layout.likelihood.deviance(predictor + lift, observed)
-        total = total + (misfit * observed.present).mean() / layout.n_features
+        penalty = penalty + (misfit * observed.present).mean() / layout.n_features
         if model.training and layout.likelihood.continuous:
-            total = total + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
-    return total * prediction_weight(model)
+            penalty = penalty + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
+    return penalty * prediction_weight(model)
 
 
 def _miscalibration(predictor: Tensor, drawn: Tensor, noise: Tensor, observed: Observed) -> Tensor:
@@ -105,8 +109,8 @@ def _miscalibration(predictor: Tensor, drawn: Tensor, noise: Tensor, observed: O
 
     Training on the error alone makes decoders steeper, and so intervals too wide.
     """
-    variance = observed.masked((drawn - predictor) ** 2 + noise.detach() ** 2).mean() + 1e-6
-    error = observed.masked((observed.values - predictor.detach()) ** 2).mean() + 1e-6
+    variance = mean(observed.masked((drawn - predictor) ** 2 + noise.detach() ** 2)) + 1e-6
+    error = mean(observed.masked((observed.values - predictor.detach()) ** 2)) + 1e-6
     return error * (variance / error).log() ** 2
 
 
@@ -130,6 +134,10 @@ def correlations(batch: Moments) -> Tensor:
         best = ((r * pairs) @ loading[..., None])[..., 0] / (loading**2 @ pairs + 1e-9)
         loading = (loading + best.clamp(max=1)) / 2
     return loading.T**2
+
+
+def _halves(n_rows: int) -> tuple[Tensor, ...]:
+    return torch.randperm(n_rows).tensor_split(2)
 
 
 def _pairs(counts: Tensor) -> Tensor:

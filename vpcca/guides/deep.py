@@ -17,6 +17,7 @@ from vpcca.guides.cca import theorem_1
 from vpcca.guides.encoders import Encoder, ViewMoments
 from vpcca.guides.hyper import HyperGuide
 from vpcca.guides.shared import Evidence, shared_posterior
+from vpcca.model import ranks
 from vpcca.model.batch import Batch
 from vpcca.model.deep import DeepModel
 from vpcca.model.program import ModulesByName, Program
@@ -177,12 +178,13 @@ class DeepGuide(Program):
         for view, encoder in encoders.items():
             present = batch.present(view)
             presence.append(zeros[:, 0] + present)
-            if present is True:
-                by_view.append(encoder(batch.views[view], batch.covariates))
-            elif present is False or not present.any():
+            rows = batch if isinstance(present, bool) else batch[present]
+            # A process with none of the rows still takes part in the others' normalisation.
+            if present is False or not ranks.total_length(rows.covariates):
                 by_view.append(blank)
+            elif present is True:
+                by_view.append(encoder(batch.views[view], batch.covariates))
             else:
-                rows = batch[present]
                 found = zip(blank, encoder(rows.views[view], rows.covariates), strict=True)
                 by_view.append([default.index_put((present,), part) for default, part in found])
         stacked = ViewMoments(*(torch.stack(part, 1) for part in zip(*by_view, strict=True)))

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vpcca.guides import holes
+from vpcca.guides.jitter import Jitter
+from vpcca.model import ranks
 from vpcca.model.batch import Layout, Observed
 from vpcca.model.networks import Quick, as_channels
 from vpcca.model.program import mode
@@ -50,11 +52,12 @@ class Encoder(nn.Module):
         n_shared: int,
         n_latents: int,
         project: bool = False,
-        jitter: float = 0.0,
+        jitter: Jitter | None = None,
     ) -> None:
         super().__init__()
         self.network = Quick(network)
         self.layout, self.project, self.jitter = layout, project, jitter
+        self.done = 0.0  # the share of the training that is over
         self.widths = [n_latents, n_latents, n_shared]
         width, n_axes = layout.n_outputs, min(layout.n_outputs, MAX_AXES)
         self.register_buffer("center", torch.zeros(width))
@@ -91,9 +94,9 @@ class Encoder(nn.Module):
         x, mask = self.filled(standardised), standardised.mask
         inputs = self.components(x) if self.project else x.unflatten(1, input_shape(self.layout))
         if self.training and self.jitter:
-            inputs = jittered(inputs, self.jitter)
+            inputs = self.jitter.at(self.done)(inputs)
         # A rare view may have one row in a batch, from which batch normalisation cannot learn.
-        with mode([self.network], training=self.training and len(inputs) > 1):
+        with mode([self.network], training=self.training and ranks.total_length(x) > 1):
             mean, raw, logits = self.network(inputs).split(self.widths, -1)
         if self.private is not None:
             shared = mean[:, : logits.shape[1]]
@@ -124,7 +127,8 @@ def input_shape(layout: Layout) -> tuple[int, ...]:
 class ImageEncoder(nn.Module):
     """Strided convolutions with batch normalisation, down to at most 4 × 4, then a dense layer.
 
-    ``deeper`` adds a convolution before the last halving, where depth is cheap.
+    ``deeper`` adds two convolutions before the last halving, where depth is cheap, and pays for
+    them with a narrower last one.
     """
 
     def __init__(self, shape: tuple[int, ...], deeper: bool = False) -> None:
@@ -134,7 +138,7 @@ class ImageEncoder(nn.Module):
         strides = [1] * (3 - halvings) + [2] * halvings
         plan = [(min(32 * 2**depth, 128), stride) for depth, stride in enumerate(strides)]
         if deeper and halvings >= 3:  # a smaller image has a layer that does not halve already
-            plan.insert(-1, (plan[-2][0], 1))
+            plan[-1:] = [(plan[-2][0], stride) for stride in (1, 1, 2)]
         layers: list[nn.Module] = []
         for depth, (wider, stride) in enumerate(plan):
             kernel = 5 if depth == 0 else 3
@@ -150,13 +154,3 @@ class ImageEncoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         images = x.reshape(-1, *self.shape).to(memory_format=torch.channels_last)
         return self.dense(self.convolutions(images).permute(0, 2, 3, 1).flatten(1))
-
-
-def jittered(x: Tensor, amount: float) -> Tensor:
-    """Each image turned, scaled, sheared and shifted a little, at random."""
-    images = x.reshape(-1, *as_channels(x.shape[1:]))
-    change = amount * (2 * torch.rand(len(x), 2, 3, device=x.device) - 1)
-    # One matrix product moves every image's grid, several times as fast as `affine_grid` would.
-    still = F.affine_grid(torch.eye(2, 3, device=x.device)[None], [1, *images.shape[1:]], False)
-    grid = still + torch.einsum("nij,hwj->nhwi", change, F.pad(still[0], (0, 1), value=1.0))
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False).view_as(x)

@@ -1,4 +1,4 @@
-"""The progress of a fit: its history, its bar, the user's callback and Ctrl-C."""
+"""The progress of a fit: its history, bar and checkpoints, the user's callback and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
+
+from vpcca.inference.checkpoints import Bookmark, Checkpoints
+from vpcca.model import ranks
 
 Record = dict[str, float]
 Callback = Callable[[Record, int], object]
@@ -18,11 +21,23 @@ class Monitor:
     raise `KeyboardInterrupt` to stop the fit, as Ctrl-C does.
     """
 
-    def __init__(self, progress: bool = False, callback: Callback | None = None) -> None:
+    def __init__(
+        self,
+        progress: bool = False,
+        callback: Callback | None = None,
+        checkpoints: Checkpoints | None = None,
+    ) -> None:
         self.progress = progress
+        self.checkpoints = checkpoints
         self.callback = callback
         self.records: list[Record] = []
         self.interrupted = False
+
+    def bookmark(self) -> Bookmark:
+        """For a long loop that is about to begin. Without checkpoints, it does nothing."""
+        if self.checkpoints is None or self.interrupted:  # a fit cut short takes another course
+            return Bookmark(None, 0, self.records)
+        return self.checkpoints.bookmark(self.records)
 
     @contextmanager
     def stage(self, description: str, total: int) -> Iterator[Callable[[Record], None]]:
@@ -44,6 +59,7 @@ class Monitor:
 
 def progress_bar(description: str, total: int, show: bool) -> tqdm:
     """A bar that appears only once the work has taken a second, and is gone afterwards."""
+    hidden = not show or ranks.rank() > 0
     return tqdm(
-        desc=description, total=total, disable=not show, delay=1.0, mininterval=0.5, leave=False
+        desc=description, total=total, disable=hidden, delay=1.0, mininterval=0.5, leave=False
     )

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from vpcca.model import ranks
 
 WIDE, NARROW = 256, 64
 HIDDEN_DROPOUT = 0.1
@@ -66,7 +69,8 @@ class Quick(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         reduced = self.training and self.is_large and has_bfloat16(x.device.type)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=reduced):
+        normalisation = ranks.SharedNormalisation() if ranks.is_sharing() else nullcontext()
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=reduced), normalisation:
             output: Tensor = self.network(x)
         return output.flatten(1).float()
 

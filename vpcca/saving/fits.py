@@ -15,6 +15,7 @@ from torch import Tensor
 import vpcca
 from vpcca.data import Schema
 from vpcca.inference.runtime import isolated
+from vpcca.model import ranks
 from vpcca.saving import files
 from vpcca.saving.codec import NotData, Own, decode, encode
 
@@ -51,7 +52,8 @@ def save(fit: Any, path: str | PathLike[str]) -> None:
         "needs": [[*place, kind] for place, kind in own.items()],
         **{key: encode(value, tensors) for key, value in contents.items()},
     }
-    files.write(Path(path).expanduser(), document, tensors)
+    if ranks.rank() == 0:
+        files.write(Path(path).expanduser(), document, tensors)
 
 
 def load(

@@ -56,8 +56,14 @@ def sample(guide: SparseGuide, batch: Batch, n_chains: int, n_draws: int, monito
         return -trace.log_prob_sum() - stretch
 
     chains: list[list[dict[str, Tensor]]] = []
-    with monitor.stage("draws", n_chains * 2 * n_draws) as note:
-        for chain in range(n_chains):
+    bookmark = monitor.bookmark()
+    if earlier := bookmark.resume():
+        chains = [
+            [{site: value.to(guide.device) for site, value in draw.items()} for draw in chain]
+            for chain in earlier["chains"]
+        ]
+    with monitor.stage("draws", (n_chains - len(chains)) * 2 * n_draws) as note:
+        for chain in range(len(chains), n_chains):
             kernel = NUTS(potential_fn=potential, max_tree_depth=MAX_TREE_DEPTH, step_size=0.2)
             point = kernel.initial_params = {"theta": torch.randn(sum(sizes), device=guide.device)}
             kernel.setup(n_draws)
@@ -71,6 +77,7 @@ def sample(guide: SparseGuide, batch: Batch, n_chains: int, n_draws: int, monito
                     log_joint = -potential(point).item() / len(batch)
                 divergences = len(kernel.diagnostics()["divergences"]) if step >= n_draws else 0
                 note({"log_joint": log_joint, "chain": chain, "divergences": divergences})
+            bookmark.keep(lambda: {"chains": chains}, last=True)
 
     # After Ctrl-C, the chains that are as long as the first are kept.
     kept = [chain for chain in chains if len(chain) == len(chains[0]) >= MIN_DRAWS]

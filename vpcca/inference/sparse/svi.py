@@ -6,6 +6,7 @@ import copy
 import math
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from vpcca.guides.sparse import SparseGuide
 from vpcca.guides.sparse_rows import Rows, row_posterior
+from vpcca.inference.checkpoints import State
 from vpcca.inference.monitor import Monitor
 from vpcca.model.batch import Batch, total_outputs
 
@@ -52,36 +54,64 @@ def train(
     window = [*range(n_batches)] * math.ceil(min(WINDOW, schedule.max_steps) / n_batches)
     n_windows = math.ceil(schedule.max_steps / len(window))
     pair = nn.ModuleList([guide.model, guide])
-    rate, slowdowns, recoveries, last, best = schedule.learning_rate, 0, 0, -math.inf, -math.inf
-    stepper, saved = _Stepper(guide, n_rows, schedule.num_particles), _state_of(pair)
-    with monitor.stage("windows", n_windows) as note:
-        for number in range(0 if monitor.interrupted else n_windows):
-            elbos = [stepper.step(b, fetch(positions[b]).to(guide.device), rate) for b in window]
+    course = _Course(_state_of(pair), schedule.learning_rate)
+    stepper, bookmark = _Stepper(guide, n_rows, schedule.num_particles), monitor.bookmark()
+    if earlier := bookmark.resume():
+        course = _Course(**earlier["course"])
+        pair.load_state_dict(course.weights)
+        stepper.load(earlier["stepper"])
+
+    def is_over() -> bool:
+        return course.windows == n_windows or course.slowdowns == N_SLOWDOWNS
+
+    def state() -> State:
+        return {"course": vars(course), "stepper": stepper.state()}
+
+    with monitor.stage("windows", n_windows - course.windows) as note:
+        while not (is_over() or monitor.interrupted):
+            elbos = [
+                stepper.step(b, fetch(positions[b]).to(guide.device), course.rate) for b in window
+            ]
             elbo = sum(elbos) / len(elbos)
             typical = statistics.median(elbos)  # one wild draw is no crash
-            best = best if number else elbos[0]
+            best = course.best if course.windows else elbos[0]
+            course.best, course.windows = best, course.windows + 1
             if not (typical > best - CRASH * width and math.isfinite(elbo) and _is_finite(pair)):
-                recoveries += 1
-                if recoveries > MAX_RECOVERIES or number + 1 == n_windows:
+                course.recoveries += 1
+                if course.recoveries > MAX_RECOVERIES or is_over():
                     raise FloatingPointError(
-                        f"The loss is not finite, or has run away, at a learning rate of {rate:g}. "
-                        "Lower learning_rate, or check your priors and likelihoods."
+                        "The loss is not finite, or has run away, at a learning rate of "
+                        f"{course.rate:g}. Lower learning_rate, or check your priors and "
+                        "likelihoods."
                     )
-                pair.load_state_dict(saved)
-                rate, stepper = rate / 10, _Stepper(guide, n_rows, schedule.num_particles)
+                pair.load_state_dict(course.weights)
+                course.rate /= 10
+                stepper = _Stepper(guide, n_rows, schedule.num_particles)
                 continue
-            saved, best = _state_of(pair), max(best, typical)
+            course.weights, course.best = _state_of(pair), max(best, typical)
             note({"elbo": elbo})
-            if elbo - last < schedule.tolerance * width:
-                slowdowns, rate = slowdowns + 1, rate / SLOWDOWN
-                if slowdowns == N_SLOWDOWNS:
-                    break
-            last = elbo
-    pair.load_state_dict(saved)  # Ctrl-C may have come in the middle of a step
+            if elbo - course.last < schedule.tolerance * width:
+                course.slowdowns, course.rate = course.slowdowns + 1, course.rate / SLOWDOWN
+            course.last = elbo
+            bookmark.keep(state, last=is_over())
+    pair.load_state_dict(course.weights)  # Ctrl-C may have come in the middle of a step
     prior = guide.factor_prior()
     means = torch.cat([rows.mean for rows in stepper.rows.values()] or [prior.center[None]])
-    converged = slowdowns == N_SLOWDOWNS and not recoveries
+    converged = course.slowdowns == N_SLOWDOWNS and not course.recoveries
     return converged, ((means - prior.center) / prior.spread).detach()
+
+
+@dataclass
+class _Course:
+    """How far a run has come."""
+
+    weights: dict[str, Tensor]  # after the last good window
+    rate: float
+    windows: int = 0
+    slowdowns: int = 0
+    recoveries: int = 0
+    last: float = -math.inf  # the ELBO of the last window, and of the best
+    best: float = -math.inf
 
 
 class _Stepper:
@@ -110,6 +140,16 @@ class _Stepper:
         self.optimiser.param_groups[0]["lr"] = rate
         self._descend()
         return -loss.item() / self.n_rows
+
+    def state(self) -> State:
+        rows = {number: (rows.mean, rows.root) for number, rows in self.rows.items()}
+        return {"optimiser": self.optimiser.state_dict(), "rows": rows}
+
+    def load(self, state: State) -> None:
+        self.optimiser.load_state_dict(state["optimiser"])
+        device, constrain = self.guide.device, self.guide.factor_prior().constrain
+        for number, (mean, root) in state["rows"].items():
+            self.rows[number] = Rows(mean.to(device), root.to(device), constrain)
 
     @torch.no_grad()
     def _descend(self) -> None:
