@@ -15,7 +15,7 @@ from reporting import SEEDS, print_row, print_table_head, timed
 from vpcca import DeepPCCA, datasets, metrics
 from vpcca.preprocessing import normalise_contrast
 
-PAPER_DEGREE = 5
+PAPER_DEGREE, DEGREES = 5, (5, 10, 20, 30, 50)
 FITTED_ROWS = 10_000
 FACE_PARTS = "face", "left_eye", "right_eye", "nose", "mouth"
 MISSING_SHARE = 0.3
@@ -36,9 +36,13 @@ def yale_b(seed):
     for name, prepare in {"raw": np.float32, "normalised": normalise_contrast}.items():
         # As tables, the faces get a linear start, which so few rows need.
         views = {part: prepare(x).reshape(len(x), -1) for part, x in images.items()}
-        phi = fitted(views, seed, max_epochs=30).transform(views)
-        for source, features in {"Pixels": np.hstack([*views.values()]), "φ": phi}.items():
-            yield f"{source}, {name}", scores(features, people, people % 2 == 1, "cosine")
+        fit = fitted(views, seed, max_epochs=30)
+        sources = {
+            "Pixels": np.hstack([*views.values()]),
+            "φ × correlations": fit.transform(views) * fit.correlations_,
+        }
+        for source, features in sources.items():
+            yield f"{source}, {name}", scores(features, people, people % 2 == 1, "cosine", DEGREES)
 
 
 def mfeat(seed):
@@ -75,11 +79,11 @@ def fitted(views, seed, **settings):
     return fit
 
 
-def scores(features, labels, other_half=None, metric="euclidean"):
+def scores(features, labels, other_half=None, metric="euclidean", degrees=None):
     """ACC, NMI and ARI; ACC on the paper's graph; and ACC on the half that chose nothing."""
     clusters, on_paper_graph = (
         metrics.spectral_clusters(features, len(set(labels)), degree, metric=metric)
-        for degree in (None, PAPER_DEGREE)
+        for degree in (degrees, PAPER_DEGREE)
     )
     found = [*metrics.clustering_scores(labels, clusters)]
     found.append(metrics.matched_accuracy(labels, on_paper_graph))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse import csr_matrix
 from sklearn.datasets import make_blobs
 
 from vpcca import DeepPCCA, datasets, metrics
@@ -26,6 +27,13 @@ def test_a_small_clump_takes_a_cluster_on_the_papers_graph_but_not_on_ours():
     ours, papers = (metrics.spectral_clusters(x, 2, degree) for degree in (None, 5))
     assert metrics.matched_accuracy(labels % 2, ours) > 0.97
     assert metrics.matched_accuracy(labels % 2, papers) < 0.6
+    assert metrics.matched_accuracy(labels % 2, metrics.spectral_clusters(x, 2, [5, 20])) > 0.97
+
+
+def test_the_normalised_cut_of_a_path_is_as_counted_by_hand():
+    path = csr_matrix(np.diag([1.0, 2.0, 3.0], 1))
+    cut = metrics._normalised_cut(path + path.T, np.array([0, 0, 1, 1]))
+    assert cut == pytest.approx(2 / 4 + 2 / 8)
 
 
 def test_the_cosine_graph_ignores_lengths():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +53,7 @@ def linear_svm_error(
 def spectral_clusters(
     features: ArrayLike,
     n_clusters: int,
-    n_neighbors: int | None = None,
+    n_neighbors: int | Sequence[int] | None = None,
     random_state: int = 0,
     metric: str = "euclidean",
 ) -> np.ndarray:
@@ -60,20 +61,20 @@ def spectral_clusters(
 
     With ``n_neighbors`` it is the paper's graph, whose edges are all alike. Without, a row has up
     to 30 neighbours, and the r-th nearest weighs 1/√r. That needs no tuning: the near ones decide,
-    and the far ones keep a small clump from taking a cluster of its own.
+    and the far ones keep a small clump from taking a cluster of its own. Several values of
+    ``n_neighbors`` give the clusters that cut that weighted graph least, which needs no labels.
     """
-    if n_neighbors is None:
-        graph = _rank_weighted_graph(features, n_clusters, metric)
-    else:
+    if isinstance(n_neighbors, Integral):
         graph = kneighbors_graph(features, n_neighbors, metric=metric, include_self=True)
-    n_components, components = connected_components(graph, directed=False)
-    if n_components == n_clusters:
-        return components
-    clustering = SpectralClustering(n_clusters, affinity="precomputed", random_state=random_state)
-    with warnings.catch_warnings():
-        # Well separated clusters are the aim, and they leave the graph in pieces.
-        warnings.filterwarnings("ignore", "Graph is not fully connected")
-        return clustering.fit_predict((graph + graph.T) / 2)
+        return _cut(graph, n_clusters, random_state)
+    graph = _rank_weighted_graph(features, n_clusters, metric)
+    if n_neighbors is None:
+        return _cut(graph, n_clusters, random_state)
+    candidates = (
+        spectral_clusters(features, n_clusters, degree, random_state, metric)
+        for degree in np.ravel(n_neighbors)
+    )
+    return min(candidates, key=lambda clusters: _normalised_cut(graph + graph.T, clusters))
 
 
 def matched_accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -130,6 +131,26 @@ def cross_view_errors(fit: Any, views: Any, covariates: Any = None) -> pd.DataFr
 def cross_view_score(fit: Any, views: Any, y: None = None) -> float:
     """Minus the mean of `cross_view_errors` over views: a scorer for `GridSearchCV`."""
     return -float(cross_view_errors(fit, views).mean().mean())
+
+
+def _cut(graph: csr_matrix, n_clusters: int, random_state: int) -> np.ndarray:
+    n_components, components = connected_components(graph, directed=False)
+    if n_components == n_clusters:
+        return components
+    clustering = SpectralClustering(n_clusters, affinity="precomputed", random_state=random_state)
+    with warnings.catch_warnings():
+        # Well separated clusters are the aim, and they leave the graph in pieces.
+        warnings.filterwarnings("ignore", "Graph is not fully connected")
+        return clustering.fit_predict((graph + graph.T) / 2)
+
+
+def _normalised_cut(graph: csr_matrix, clusters: np.ndarray) -> float:
+    """The share of each cluster's edge weight that leaves it, summed over the clusters."""
+    edges = graph.tocoo()
+    source, leaves = clusters[edges.row], clusters[edges.row] != clusters[edges.col]
+    return float(
+        np.nansum(np.bincount(source, edges.data * leaves) / np.bincount(source, edges.data))
+    )
 
 
 def _rank_weighted_graph(features: ArrayLike, n_clusters: int, metric: str) -> csr_matrix:

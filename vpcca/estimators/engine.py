@@ -160,8 +160,6 @@ class Engine(BaseEstimator, ABC):
         self, data: Dataset, start: Self | None, checkpoint: str | PathLike[str] | None
     ) -> tuple[int, Checkpoints | None]:
         """The seed and checkpoints of a fit, once all processes and runs are known to mean it."""
-        from vpcca.saving.checkpoints import open_checkpoints
-
         seed = ranks.of_first(as_seed(self.random_state))
         if checkpoint is None and ranks.count() == 1:
             return seed, None
@@ -175,6 +173,8 @@ class Engine(BaseEstimator, ABC):
                 )
         if checkpoint is None:
             return seed, None
+        from vpcca.saving.checkpoints import open_checkpoints
+
         checkpoints, seed = open_checkpoints(checkpoint, identity, seed)
         return seed, checkpoints
 

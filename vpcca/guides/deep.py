@@ -186,7 +186,8 @@ class DeepGuide(Program):
                 by_view.append(encoder(batch.views[view], batch.covariates))
             else:
                 found = zip(blank, encoder(rows.views[view], rows.covariates), strict=True)
-                by_view.append([default.index_put((present,), part) for default, part in found])
+                parts = (default.index_put((present,), part) for default, part in found)
+                by_view.append(ViewMoments(*parts))
         stacked = ViewMoments(*(torch.stack(part, 1) for part in zip(*by_view, strict=True)))
         return stacked, torch.stack(presence, 1)[..., None]
 

@@ -139,7 +139,7 @@ class _Run:
             warnings.filterwarnings("ignore", "Encountered NaN")  # handled below
             for step, positions in enumerate(order.tensor_split(self.n_batches)):
                 done = (course.epoch + (step + 0.5) / self.n_batches) / self.schedule.epochs
-                for encoder in self.guide.encoders:
+                for _, encoder in self.guide.encoders.items():
                     encoder.done = done
                 elbos.append(self.gradients(positions))
                 descend(self.optimiser, rate * one_cycle(done))

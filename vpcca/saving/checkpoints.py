@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,21 +19,21 @@ def open_checkpoints(
 ) -> tuple[Checkpoints, int]:
     """The checkpoints at ``path``, which may be none so far, and the seed of their fit."""
     path = Path(path).expanduser()
-    kept = _read(path, identity) if path.exists() else {"seed": seed, "states": []}
-    if len(set(ranks.of_all(len(kept["states"])))) > 1:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
+    earlier, seed = _read(path, identity) if path.exists() else ([], seed)
+    if len(set(ranks.of_all(len(earlier)))) > 1:
         raise ValueError(f"The processes find different checkpoints at {path}. Use a shared disk.")
 
     def write(states: list[State]) -> None:
-        header = {"vpcca": _version(), "identity": tuple(identity), "seed": kept["seed"]}
+        header = {"vpcca": _version(), "identity": tuple(identity), "seed": seed}
         with replacing(path) as partial:
             torch.save({**header, "states": states}, partial)
 
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
-    return Checkpoints(write, kept["states"]), kept["seed"]
+    return Checkpoints(write, earlier), seed
 
 
-def _read(path: Path, identity: Identity) -> dict[str, Any]:
+def _read(path: Path, identity: Identity) -> tuple[list[State], int]:
     advice = "Delete it, or choose another path."
     try:
         kept = torch.load(path, "cpu", weights_only=True)
@@ -47,7 +46,7 @@ def _read(path: Path, identity: Identity) -> dict[str, Any]:
         raise ValueError(f"{path} was written by {version}, and this is {_version()}. {advice}")
     if cause := identity.difference(earlier):
         raise ValueError(f"{path} is the checkpoint of a fit with {cause}. {advice}")
-    return dict(kept)
+    return kept["states"], kept["seed"]
 
 
 def _version() -> str:
