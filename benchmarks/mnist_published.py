@@ -64,6 +64,7 @@ if __name__ == "__main__":
         encoders={"rotated": dense_encoder(0.2), "noisy": dense_encoder(0.2)},
         decoders={"rotated": dense_decoder(0.2), "noisy": dense_decoder(0.2, copies=2)},
         primary_view="rotated",
+        progress=False,
         random_state=0,
     ).build(splits.train.views)
 
