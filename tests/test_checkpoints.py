@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+import torch
 
 from vpcca import DeepPCCA, SparsePCCA
 from vpcca.inference import checkpoints
@@ -84,7 +85,8 @@ def test_a_finished_checkpoint_gives_its_fit_again_even_with_no_seed(path):
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs kill -9")
 def test_a_fit_resumes_after_kill_9(path):
     script = (
-        "import os, signal; from test_checkpoints import IMAGES, deep; seen = []\n"
+        "import os, signal, torch; from test_checkpoints import IMAGES, deep; seen = []\n"
+        f"torch.set_num_threads({torch.get_num_threads()})\n"  # rounding depends on it
         "def kill(record, total):\n"
         "    if seen: os.kill(os.getpid(), signal.SIGKILL)\n"
         "    seen.append(record)\n"
@@ -95,9 +97,7 @@ def test_a_fit_resumes_after_kill_9(path):
     counter = Counter()
     resumed = deep().fit(IMAGES, callback=counter, checkpoint=path)
     assert counter.count == 3
-    np.testing.assert_allclose(
-        resumed.transform(IMAGES), deep().fit(IMAGES).transform(IMAGES), atol=1e-4
-    )
+    assert_same(resumed, deep().fit(IMAGES), IMAGES)
 
 
 def test_another_fits_checkpoint_is_refused_and_left_whole(path):
