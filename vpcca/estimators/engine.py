@@ -27,13 +27,12 @@ from vpcca.inference.draws import Forecast, central_interval
 from vpcca.inference.monitor import Monitor, progress_bar
 from vpcca.inference.runtime import RandomState, as_seed, choose_device, isolated
 from vpcca.model import ranks
-from vpcca.model.batch import Batch, total_outputs
+from vpcca.model.batch import Batch, rows_per_chunk, total_outputs
 from vpcca.model.likelihoods import Categorical, as_likelihood
 from vpcca.model.priors import PriorChoice
 
 Forecaster = Callable[[Batch, Sequence[str]], dict[str, Forecast]]
 
-CELLS_PER_CHUNK = 2**22  # draws × rows × features held at once
 MEAN_DRAWS = 64
 
 
@@ -135,7 +134,7 @@ class Engine(BaseEstimator, ABC):
 
     def _chunk_rows(self, n_draws: int) -> int:
         """How many rows to work on at once."""
-        return int(np.clip(CELLS_PER_CHUNK // (n_draws * max(self._n_cells(), 256)), 1, 2048))
+        return min(rows_per_chunk(n_draws * max(self._n_cells(), 256)), 2048)
 
     # The machinery under the public methods.
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from vpcca.data import Dataset
-from vpcca.model.batch import total_outputs
+from vpcca.model.batch import rows_per_chunk, total_outputs
 
-CHUNK_CELLS = 2**22
 INCIDENTAL = "device", "progress", "warm_start"
 
 
@@ -43,7 +42,7 @@ def identify(estimator: Any, data: Dataset, start: Any) -> Identity:
 def checksum(data: Dataset) -> float:
     """A positive number that changes with the cells and their pairing, but not the rows' order."""
     total = float(len(data))
-    for batch in data.batches(max(CHUNK_CELLS // total_outputs(data.schema.layouts), 1)):
+    for batch in data.batches(rows_per_chunk(total_outputs(data.schema.layouts))):
         rows = torch.cat([*(view.values for view in batch.views.values()), batch.covariates], 1)
         total += (rows @ torch.arange(rows.shape[1]).cos()).double().square().sum().item()
     return total

@@ -18,13 +18,13 @@ from vpcca.data import Dataset, Schema
 from vpcca.estimators import labelled, sparse_results
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
-from vpcca.estimators.engine import CELLS_PER_CHUNK, Forecaster
+from vpcca.estimators.engine import Forecaster
 from vpcca.estimators.sparse_solvers import Problem, check_regions, obstacle
 from vpcca.guides.sparse import Regions, SparseGuide, check_support
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device
 from vpcca.inference.sparse import evidence, predictive
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, rows_per_chunk
 from vpcca.model.likelihoods import Normal, StudentT
 from vpcca.model.priors import PriorChoice, check_names
 from vpcca.model.sparse import SparseModel, prior_sites
@@ -335,9 +335,7 @@ class SparsePCCA(MultiViewEstimator):
 
     def _chunk_rows(self, n_draws: int) -> int:
         """Each row may need its own K × K covariance."""
-        return min(
-            super()._chunk_rows(n_draws), max(CELLS_PER_CHUNK // self._latent_width() ** 2, 1)
-        )
+        return min(super()._chunk_rows(n_draws), rows_per_chunk(self._latent_width() ** 2))
 
     @property
     def _is_exact(self) -> bool:

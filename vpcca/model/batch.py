@@ -12,6 +12,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from vpcca.model.likelihoods import Likelihood
 
+CELLS_PER_CHUNK = 2**22
+
 
 class Observed(NamedTuple):
     """One view of some rows.
@@ -100,6 +102,11 @@ class Layout(NamedTuple):
 def total_outputs(layouts: Mapping[str, Layout]) -> int:
     """How many numbers all views' predictors have for one row."""
     return sum(layout.n_outputs for layout in layouts.values())
+
+
+def rows_per_chunk(width: int) -> int:
+    """How many rows to work on at once, if each needs ``width`` numbers."""
+    return max(CELLS_PER_CHUNK // width, 1)
 
 
 class Reader(Protocol):
