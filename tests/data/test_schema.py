@@ -1,3 +1,4 @@
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -81,15 +82,34 @@ def test_every_container_gives_the_same_batches(container, streamed, tmp_path, m
     )
 
 
-def test_a_large_sparse_view_is_never_made_dense(monkeypatch):
+def test_a_large_sparse_view_is_never_made_dense():
     matrix = sparse.random_array((20_000, 2_000), density=0.001, format="csr", rng=0)
-    heights, toarray = [], sparse.csr_array.toarray
-    monkeypatch.setattr(
-        sparse.csr_array, "toarray", lambda self: heights.append(self.shape[0]) or toarray(self)
-    )
+    tracemalloc.start()
     batch = Schema.learn([matrix]).read([matrix]).batch(np.arange(0, 20_000, 100))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     assert batch.views["view1"].mask is None
-    assert heights == [200]
+    assert peak < 20_000 * 2_000 / 4
+
+
+@pytest.mark.parametrize("container", ["csr", "backed csr", "backed csc"])
+def test_sparse_rows_are_the_modelled_columns_as_given(container, tmp_path):
+    cells = counts_with_holes()
+    views = {"x": CONTAINERS[container](cells, tmp_path), "dense": cells}
+    data = Schema.learn(views, likelihoods=dict.fromkeys(views, "poisson")).read(views)
+    for rows in [1, 2, 4, 7], [149, 0]:
+        found = data.sparse_rows("x", rows).toarray()
+        np.testing.assert_array_equal(found, cells[rows][:, [0, 1, 2, 4]])
+    assert data.sparse_rows("dense") is None
+
+
+@pytest.mark.parametrize("offset", [0, 30, 1e6])
+@pytest.mark.parametrize("scale", [1e-40, 1, 1e31])
+def test_streamed_float32_is_scaled_as_well_as_float64(offset, scale, monkeypatch):
+    monkeypatch.setattr(scaled, "CACHED_CELLS_IF_DENSE", 1)
+    cells = (scale * np.random.default_rng(0).normal(offset, size=(200, 3))).astype(np.float32)
+    values = Schema.learn([cells])([cells]).views["view1"].values
+    np.testing.assert_allclose(values, standardised(cells.astype(float)), atol=3e-6)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

@@ -17,8 +17,8 @@ from vpcca.cli.mistakes import check_across_files, check_columns, check_table
 from vpcca.cli.source import Source, make_source, name_and_path, split_view
 from vpcca.cli.tables import TOP_ROWS, read_table
 from vpcca.data import Schema, Views
+from vpcca.data.containers import is_anndata
 from vpcca.data.labels import is_default, listing, unknown_view
-from vpcca.data.stored import is_anndata
 
 LARGEST_LOADED = 2**30  # bytes; a larger .h5ad or .h5mu stays on disk and is streamed
 UNREAD = (".xls", ".xlsb", ".ods", ".npz", ".rds", ".rdata", ".rda", ".h5", ".mtx", ".zip", ".json")

@@ -12,8 +12,8 @@ import pandas as pd
 from vpcca.cli.layout import is_counter, names_features
 from vpcca.cli.source import Source
 from vpcca.data import Schema, Views
+from vpcca.data.containers import is_anndata
 from vpcca.data.labels import is_default, listing
-from vpcca.data.stored import is_anndata
 
 SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vpcca.data.stored import gene_names, is_anndata, is_mudata
+from vpcca.data.containers import gene_names, is_anndata, is_mudata
 from vpcca.data.views import Views
 
 

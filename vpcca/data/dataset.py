@@ -62,6 +62,9 @@ class Dataset:
         index = None if self.index is None else self.index[rows]
         return replace(self, index=index, _rows=positions(self._locate(rows), len(self._design)))
 
+    def without(self, view: str) -> Dataset:
+        return replace(self, _views={n: v for n, v in self._views.items() if n != view})
+
     def matrix(self, view: str, rows: Any = ALL, dtype: Any = np.float64) -> np.ndarray:
         """A new (rows, n_modelled) array on the model's scale, with NaN in the holes."""
         rows = self._locate(rows)
@@ -69,6 +72,13 @@ class Dataset:
             return self._views[view].matrix(rows, dtype)
         shape = len(positions(rows, len(self._design))), len(self.schema.view(view).center)
         return np.full(shape, np.nan, dtype)
+
+    def sparse_rows(self, view: str, rows: Any = ALL) -> Any:
+        """The modelled columns as CSR, in the user's units. Do not write to it.
+
+        It is None unless the view is stored sparse, holds numbers and has all of these rows.
+        """
+        return self._views[view].sparse_rows(self._locate(rows)) if view in self._views else None
 
     def present(self, view: str) -> np.ndarray:
         """Which rows have any cell of the view."""

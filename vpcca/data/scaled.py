@@ -12,21 +12,14 @@ from scipy import sparse
 
 from vpcca.data.cells import as_numbers, checked_numbers, locate
 from vpcca.data.labels import MISSING, UNKNOWN, level_codes, listing
-from vpcca.data.stored import (
-    BLOCK_CELLS,
-    Rows,
-    StoredView,
-    dense,
-    positions,
-    spans,
-    with_absent_rows,
-)
+from vpcca.data.stored import BLOCK_CELLS, Rows, StoredView, count_holes, dense, positions, spans
 from vpcca.data.view_schema import Levels, ViewSchema
 from vpcca.model.batch import Observed
 
 # The most cells to keep as float32. Data that is sparse or on disk is so to save memory.
 CACHED_CELLS_IF_DENSE = 2**27
 CACHED_CELLS_OTHERWISE = 2**24
+MODEST_CENTER = 32  # scales from zero: float32 arithmetic then errs by 2e-6 of a scale at most
 
 
 class ScaledView:
@@ -45,6 +38,8 @@ class ScaledView:
         self._order = schema.column_order(stored)
         self._modelled = self._order[schema.modelled]
         self._in_place = np.array_equal(self._modelled, np.arange(stored.width))
+        limit = CACHED_CELLS_IF_DENSE if stored.dense_in_memory else CACHED_CELLS_OTHERWISE
+        self._streamed = len(stored) * len(self._modelled) > limit
         n_seen = np.zeros(len(stored), np.int32)
         for rows, block in stored.blocks():
             n_seen[rows] = self._check_and_count(block)
@@ -52,7 +47,7 @@ class ScaledView:
         self.complete = bool((n_seen == len(self._modelled)).all())
 
     def observed(self, rows: Rows) -> Observed:
-        if self._cache is None:
+        if self._streamed:
             return self._observe(rows)
         values, mask = self._cache
         if isinstance(rows, slice):
@@ -62,31 +57,68 @@ class ScaledView:
         return Observed(values.index_select(0, index), mask)
 
     def matrix(self, rows: Rows, dtype: Any) -> np.ndarray:
-        """The modelled columns, scaled in float64 and then cast, with NaN in the holes."""
+        """The modelled columns on the model's scale, with NaN in the holes."""
         chosen = positions(rows, len(self.stored))
         matrix = np.empty((len(chosen), len(self._modelled)), dtype)
-        for span in spans(len(chosen), max(BLOCK_CELLS // self.stored.width, 64)):
+        for span in spans(len(chosen), self.stored.block_rows):
             block, held = self.stored.read(chosen[span])
-            cells = with_absent_rows(self._modelled_cells(block), held)
-            if self.schema.likelihood.continuous:
-                np.divide(cells - self.schema.center, self.schema.scale, out=matrix[span])
+            cells, part = self._modelled_cells(block), matrix[span]
+            if held is None:
+                self._scale(cells, part)
             else:
-                matrix[span] = cells
+                part[held] = self._scale(cells, np.empty(cells.shape, dtype))
+                part[~held] = np.nan
         return matrix
+
+    def sparse_rows(self, rows: Rows) -> Any:
+        if not self.stored.is_sparse or self.schema.levels is not None:
+            return None
+        block, held = self.stored.read(rows)
+        return sparse.csr_array(self._modelled_cells(block)) if held is None else None
 
     def fill(self, rows: Rows, predictions: np.ndarray) -> np.ndarray:
         """The user's own cells where there are any, and the flat ``predictions`` elsewhere."""
-        cells = self.stored.cells(rows)
-        if self.schema.levels is None:
-            cells = as_numbers(cells, self.stored)
-        cells = cells[:, self._order]
-        return np.where(pd.isna(cells), predictions, cells)
+        chosen, has_labels = positions(rows, len(self.stored)), self.schema.levels is not None
+        kind = np.result_type(predictions, self.stored.values.dtype if has_labels else float)
+        filled = np.empty(predictions.shape, kind)
+        for span in spans(len(chosen), max(BLOCK_CELLS // self.stored.width, 64)):
+            cells = self.stored.cells(chosen[span])
+            if not has_labels:
+                cells = as_numbers(cells, self.stored)
+            cells = cells.take(self._order, axis=1)
+            filled[span] = np.where(pd.isna(cells), predictions[span], cells)
+        return filled
 
     @cached_property
-    def _cache(self) -> Observed | None:
-        limit = CACHED_CELLS_IF_DENSE if self.stored.dense_in_memory else CACHED_CELLS_OTHERWISE
-        small = len(self.stored) * len(self._modelled) <= limit
-        return self._observe(slice(None)) if small else None
+    def _cache(self) -> Observed:
+        return self._observe(slice(None))
+
+    @cached_property
+    def _float32_will_do(self) -> bool:
+        """It is twice as quick, which is worth a last digit only for data read many times."""
+        center, scale = self.schema.center, self.schema.scale
+        modest = (np.abs(center) <= MODEST_CENTER * scale) & (scale > 1e-30) & (scale < 1e30)
+        return self._streamed and bool(modest.all())
+
+    def _scale(self, cells: Any, out: np.ndarray) -> np.ndarray:
+        """Write (cells − center) / scale into ``out``."""
+        center, scale = self.schema.center, self.schema.scale
+        if sparse.issparse(cells):
+            out[:] = ((0 - center) / scale).astype(out.dtype)
+            columns = cells.indices.astype(np.intp)
+            starts = np.repeat(np.arange(len(out)) * out.shape[1], np.diff(cells.indptr))
+            out.reshape(-1)[starts + columns] = (cells.data - center[columns]) / scale[columns]
+        elif not self.schema.likelihood.continuous:
+            out[:] = cells
+        elif out.dtype == np.float32 and self._float32_will_do:
+            np.subtract(cells, center.astype(np.float32), out=out, dtype=np.float32)
+            out /= scale.astype(np.float32)
+        else:
+            exact = cells.astype(np.float64)
+            exact -= center
+            exact /= scale
+            out[:] = exact
+        return out
 
     def _observe(self, rows: Rows) -> Observed:
         values = torch.from_numpy(self.matrix(rows, np.float32))
@@ -95,11 +127,14 @@ class ScaledView:
         mask = values.isnan().logical_not_()
         return Observed(values.nan_to_num_(), mask)
 
-    def _modelled_cells(self, block: Any) -> np.ndarray:
+    def _modelled_cells(self, block: Any) -> Any:
+        """The block's modelled columns as numbers. A sparse block of numbers stays sparse."""
         if self.schema.levels is not None:
             return self._codes(dense(block), self.schema.levels)
-        cells = dense(as_numbers(block, self.stored))
-        return cells if self._in_place else cells.take(self._modelled, axis=1)
+        cells = as_numbers(block, self.stored)
+        if self._in_place:
+            return cells
+        return cells[:, self._modelled] if sparse.issparse(cells) else cells.take(self._modelled, 1)
 
     def _codes(self, block: np.ndarray, levels: Levels) -> np.ndarray:
         codes = np.empty((len(block), len(self._modelled)))
@@ -121,9 +156,4 @@ class ScaledView:
             block = checked_numbers(block, self.stored, self.schema.likelihood)
             if not np.isnan(block.data if sparse.issparse(block) else block).any():
                 return len(self._modelled)
-        if sparse.issparse(block) and self.schema.levels is None:
-            holes = sparse.csr_array(
-                (np.isnan(block.data), block.indices, block.indptr), block.shape
-            )
-            return len(self._modelled) - holes[:, self._modelled].sum(axis=1)
-        return len(self._modelled) - np.isnan(self._modelled_cells(block)).sum(axis=1)
+        return len(self._modelled) - count_holes(self._modelled_cells(block))

@@ -73,18 +73,16 @@ def _merge(a: Summary, b: Summary) -> Summary:
 def _of_dense(block: np.ndarray) -> Summary:
     low, high = (extreme.reduce(block).astype(np.float64) for extreme in (np.fmin, np.fmax))
     holes = np.isnan(block)
-    incomplete = holes.any()
-    cells = block.astype(np.float64)
-    n = np.full(len(low), len(block))
-    if incomplete:
-        cells[holes] = 0
-        n -= holes.sum(0)
-    whole = _is_whole(cells[0]) and _is_whole(cells)
-    mean = cells.sum(0) / np.maximum(n, 1)
-    cells -= mean
-    if incomplete:
-        cells[holes] = 0
-    return Summary(n, mean, np.einsum("ij,ij->j", cells, cells), low, high, whole)
+    n = len(block) - (holes.sum(0, np.int32) if holes.any() else np.zeros(len(low), np.int32))
+    # Heights above the lowest cell keep their digits, and fmax makes a hole's height 0.
+    floor, heights = np.nan_to_num(low), block.astype(np.float64)
+    heights -= floor
+    if n.min() < len(block):
+        np.fmax(heights, np.zeros(len(low)), out=heights)
+    total = heights.sum(0)
+    mean = total / np.maximum(n, 1)
+    scatter = np.einsum("ij,ij->j", heights, heights) - total * mean
+    return Summary(n, floor + mean, scatter, low, high, _is_whole(floor) and _is_whole(heights))
 
 
 def _of_sparse(block: Any) -> Summary:

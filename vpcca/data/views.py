@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from vpcca.data.align import align_covariates, align_views
+from vpcca.data.containers import is_anndata, is_mudata, store
 from vpcca.data.labels import listing, unknown_view
-from vpcca.data.stored import StoredView, is_anndata, is_mudata, store
+from vpcca.data.stored import StoredView
 
 
 class Views:

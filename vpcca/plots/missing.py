@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator
-from scipy import sparse
 
 from vpcca.data import Views
-from vpcca.data.stored import StoredView
+from vpcca.data.stored import StoredView, count_holes
 from vpcca.plots import style
 
 STRIPES = 1000  # more rows than this are averaged, in groups of neighbours
@@ -52,13 +50,7 @@ def missing_data(views: Any, *, ax: Axes | None = None) -> Axes:
 def _observed_share(view: StoredView) -> np.ndarray:
     shares = np.zeros(len(view))
     for rows, block in view.blocks():
-        if sparse.issparse(block):
-            holes = sparse.csr_array(
-                (np.isnan(block.data), block.indices, block.indptr), block.shape
-            )
-        else:
-            holes = pd.isna(block)
-        shares[rows] = 1 - holes.sum(axis=1) / view.width
+        shares[rows] = 1 - count_holes(block) / view.width
     return shares
 
 
