@@ -9,14 +9,17 @@ import pandas as pd
 import pyro.distributions as dist
 import pytest
 import torch
+from sklearn.base import clone
 
 from vpcca import DeepPCCA, SparsePCCA
+from vpcca.estimators import sparse_blocks
 from vpcca.inference import checkpoints
 from vpcca.priors import GaussianMixture
 
 RNG = np.random.default_rng(0)
 SHARED = RNG.normal(size=(60, 2))
 VIEWS = {name: SHARED @ RNG.normal(size=(2, 4)) + RNG.normal(size=(60, 4)) for name in "ab"}
+HOLES = {name: np.where(RNG.random(x.shape) < 0.2, np.nan, x) for name, x in VIEWS.items()}
 IMAGES = {"a": VIEWS["a"].reshape(-1, 2, 2), "b": VIEWS["b"]}
 
 
@@ -61,7 +64,10 @@ def assert_same(first, second, views):
         (lambda: deep(priors={"phi": GaussianMixture(2)}), IMAGES, 5, 4),
         (lambda: SparsePCCA(2, priors={"factors": dist.Laplace(0, 1)}, max_iter=36), VIEWS, 3, 2),
         (lambda: SparsePCCA(1, method="nuts", max_iter=4, n_chains=2), VIEWS, 11, 8),
-        (lambda: SparsePCCA(2), VIEWS, 2, 0),
+        (lambda: SparsePCCA(2), VIEWS, 2, 1),
+        (lambda: SparsePCCA(n_private=1), HOLES, 3, 2),
+        (lambda: SparsePCCA(tol=1e-5), HOLES, 9, 8),
+        (lambda: SparsePCCA(method="map", max_iter=9), HOLES, 5, 4),
     ],
 )
 def test_a_resumed_fit_ends_where_an_unbroken_one_does(path, make, views, fails_at, kept):
@@ -72,6 +78,18 @@ def test_a_resumed_fit_ends_where_an_unbroken_one_does(path, make, views, fails_
     resumed = make().set_params(random_state=0).fit(views, callback=counter, checkpoint=path)
     assert_same(resumed, unbroken, views)
     assert counter.count == len(unbroken.history_) - kept
+
+
+@pytest.mark.parametrize("method", ["variational", "map"])
+def test_a_streamed_fit_resumes_from_a_checkpoint_that_has_no_rows(path, monkeypatch, method):
+    monkeypatch.setattr(sparse_blocks, "most_held_rows", lambda data: 50)
+    fit, counter = SparsePCCA(method=method, random_state=0), Counter()
+    unbroken = clone(fit).fit(HOLES)
+    with pytest.raises(PowerCut):
+        clone(fit).fit(HOLES, callback=Counter(3), checkpoint=path)
+    fit.fit(HOLES, callback=counter, checkpoint=path)
+    assert counter.count == len(fit.history_) - 2
+    np.testing.assert_allclose(fit.predict(HOLES, "b"), unbroken.predict(HOLES, "b"), atol=0.02)
 
 
 def test_a_finished_checkpoint_gives_its_fit_again_even_with_no_seed(path):

@@ -11,9 +11,10 @@ import pandas as pd
 import torch
 from torch import nn
 
-from vpcca import DeepPCCA, metrics
+from vpcca import DeepPCCA, SparsePCCA, metrics
 from vpcca.cli import main
-from vpcca.inference.steps import Gradients, Objective
+from vpcca.inference.gradients import Gradients
+from vpcca.inference.steps import Objective
 
 
 def simulate(n_rows, seed=0):
@@ -42,7 +43,7 @@ def one_step():
         patch("torch.distributions.normal._standard_normal", torch.zeros),
         patch("torch.randn_like", torch.ones_like),
         patch("torch.rand_like", torch.ones_like),
-        patch("vpcca.guides.agreement._halves", lambda n: 2 * [torch.arange(n)]),
+        patch("vpcca.guides.agreement._halves", lambda _: torch.ones(2, 1, 1, 1)),
     ):
         elbo = Gradients(Objective(guide, 41), rows.__getitem__)(torch.arange(41))
     pair = guide.with_model()
@@ -63,6 +64,23 @@ def whole_fit(folder):
 def images():
     views = simulate(21) | {"c": simulate(21)["c"].reshape(-1, 2, 2)}
     return DeepPCCA(1, 1, max_epochs=1, batch_size=7).fit(views).transform(views)[:, 0].tolist()
+
+
+def sparse_fits(folder):
+    """Of 301 rows, the second process's half has no view c. There are holes, but not in it."""
+    views, new = simulate(301), simulate(20, seed=1)
+    views["a"][:100:7, 0] = np.nan
+    results = {}
+    for method in "variational", "map", "svi":
+        fit = SparsePCCA(method=method, n_regions=2, random_state=0)
+        fit.fit(views, checkpoint=folder / method)
+        cells = fit.predict({"a": new["a"]}, "c").ravel().tolist()
+        results[method] = {
+            "cells": cells,
+            "score": fit.score(new),
+            "last": fit.history_.iloc[-1, 0],
+        }
+    return results
 
 
 def own_rows():
@@ -87,7 +105,11 @@ def write_tables(folder):
 
 def run(folder):
     results = {"fit": whole_fit(folder), "step": one_step(), "images": images()}
-    return results | {"own_rows": own_rows(), "command": command(folder)}
+    return results | {
+        "sparse": sparse_fits(folder),
+        "own_rows": own_rows(),
+        "command": command(folder),
+    }
 
 
 if __name__ == "__main__":

@@ -48,6 +48,13 @@ def test_two_processes_fit_as_well_as_one(alone, pair):
     assert np.corrcoef(pair[0]["fit"]["phi"], alone["fit"]["phi"])[0, 1] > 0.99
 
 
+@pytest.mark.parametrize(("method", "gap"), [("variational", 0.002), ("map", 0.002), ("svi", 0.1)])
+def test_the_sparse_model_matches_one_process_though_a_shard_lacks_a_view(alone, pair, method, gap):
+    assert pair[0]["sparse"][method] == pair[1]["sparse"][method]
+    for name, expected in alone["sparse"][method].items():
+        assert pair[0]["sparse"][method][name] == pytest.approx(expected, abs=gap), name
+
+
 def test_every_process_ends_with_the_same_fit_even_with_no_seed(pair):
     assert pair[0]["fit"] == pair[1]["fit"]
     assert pair[0]["images"] == pair[1]["images"]

@@ -5,6 +5,7 @@ import torch
 
 from vpcca import SparsePCCA
 from vpcca.inference.sparse.blocks import cut
+from vpcca.inference.sparse.cells import Dense
 from vpcca.model.batch import Batch, Layout, Observed
 from vpcca.model.likelihoods import Normal
 
@@ -45,7 +46,8 @@ def blocks_of(views, covariates=None):
     arrays = list(views.values())
     present = np.column_stack([~np.isnan(x).all(1) for x in arrays])
     covariates = np.empty((len(present), 0)) if covariates is None else covariates
-    return cut(lambda view, chosen: arrays[view][chosen], present, covariates)
+    widths = [x.shape[1] for x in arrays]
+    return cut(lambda v, chosen: Dense.of(arrays[v][chosen]), present, widths, covariates, True)
 
 
 def has_pattern(fit, pattern):

@@ -26,7 +26,9 @@ def sweeps_from_random(views, n_factors, alpha, count, seed=0):
         variances=np.ones(2),
         allowed=np.ones((2, n_factors), bool),
     )
-    return list(islice(solve(data, start, Penalties(A, np.full(2, B), alpha), 0.0), count))
+    start.rows[:, :n_factors] /= np.sqrt((start.rows[:, :n_factors] ** 2).mean(0))
+    points = islice(solve(data, Penalties(A, np.full(2, B), alpha), 0.0, start), count)
+    return [(point, point.objective) for point in points]
 
 
 def test_the_objective_is_minus_the_pyro_programs_log_joint():

@@ -27,7 +27,8 @@ from sparse_data import (
 
 from vpcca.datasets import sinusoids
 from vpcca.inference.sparse import blocks, search
-from vpcca.inference.sparse.regression import Gaussians, Grams, regress
+from vpcca.inference.sparse.cells import Dense
+from vpcca.inference.sparse.regression import Gaussians, Piece, Sums, regress
 from vpcca.inference.sparse.rotation import Moments, Relevance, best_rotation
 from vpcca.inference.sparse.variational import Settings, noise_rate, sweep
 from vpcca.model.sparse import OFFSET_SCALE, SparseModel
@@ -38,7 +39,8 @@ SETTINGS = Settings(0.5, 1e-3, 6.0, None, OFFSET_SCALE**2, noise_by_view=False)
 
 def some_sweeps(data, count, n_factors=2, n_private=0, settings=SETTINGS):
     limits = search.Limits(n_factors, n_private, 0.0)
-    return list(islice(search.solve(data, settings, limits, np.random.default_rng(0)), count))
+    sweeps = search.solve(data, settings, limits, search.begin(data, settings, limits, 0))
+    return [reached.best for reached in islice(sweeps, count)]
 
 
 def tensor(values):
@@ -120,10 +122,11 @@ def test_regressions_reach_the_exact_posterior_mean(holes):
     rng = np.random.default_rng(0)
     design, mask = random_design(rng), (rng.random((5, 30)) >= holes) * 1.0
     values, weight, prior = rng.normal(size=(5, 30)) * mask, rng.uniform(1, 4, 5), rng.random(3)
-    grams, linear = Grams([(mask if holes else None, design)]), values @ design.mean
-    fit = regress(Gaussians.at(np.zeros((5, 3))), linear, grams, weight, prior, False)
+    piece = Piece(lambda: Dense(values, mask), mask.mean(0) if holes else None, design, design.mean)
+    sums, linear = Sums([piece], design.mean), values @ design.mean
+    fit = regress(Gaussians.at(np.zeros((5, 3))), sums, weight, prior, False)
     for _ in range(30 if holes else 0):
-        fit = regress(fit.posterior, linear, grams, weight, prior, False)
+        fit = regress(fit.posterior, sums, weight, prior, False)
 
     q = fit.posterior
     moments = design.mean[:, :, None] * design.mean[:, None]
@@ -150,7 +153,7 @@ def test_the_rotation_unmixes_shared_and_private_factors():
 def test_rare_sets_of_views_share_a_group_and_fit_as_well(monkeypatch):
     views = punch(simulate(200, (12, 10, 8), PATTERN)[0], whole=0.3)
     apart = model().fit(views)
-    monkeypatch.setattr(blocks, "MAX_GROUPS", 2)
+    monkeypatch.setattr(blocks, "MAX_PATTERNS", 2)
     assert len(blocks_of(views).rows) == 3
     assert model().fit(views).score(views) == pytest.approx(apart.score(views), abs=0.1)
 

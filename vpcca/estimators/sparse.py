@@ -14,12 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from vpcca.data import Dataset, Schema
+from vpcca.data import Dataset, Schema, Views
 from vpcca.estimators import labelled, sparse_results
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
 from vpcca.estimators.engine import Forecaster
-from vpcca.estimators.sparse_solvers import Problem, check_regions, obstacle
+from vpcca.estimators.sparse_checks import all_normal, check_regions, check_size, obstacle
+from vpcca.estimators.sparse_solvers import Problem
 from vpcca.guides.sparse import Regions, SparseGuide, check_support
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device
@@ -202,6 +203,8 @@ class SparsePCCA(MultiViewEstimator):
             )
 
     def _learn_schema(self, views: Any, covariates: Any) -> Schema:
+        views = Views(views)
+        check_size(self.method, *views.shape)  # before the first pass over them
         return Schema.learn(views, covariates, self.likelihoods, self._by("scale"))
 
     def _build(self, data: Dataset) -> tuple[SparseModel, SparseGuide]:
@@ -209,6 +212,7 @@ class SparsePCCA(MultiViewEstimator):
         return guide.model, guide
 
     def _fit(self, data: Dataset, start: Self | None, monitor: Monitor) -> None:
+        check_size(self.method, len(data), self._n_cells())
         guide, self.converged_ = self._problem(data, start, monitor).solve()
         self._adopt(guide.model, guide)
         if not (self.converged_ or monitor.interrupted):
@@ -340,7 +344,7 @@ class SparsePCCA(MultiViewEstimator):
     @property
     def _is_exact(self) -> bool:
         """Whether means, intervals and scores need no draws."""
-        gaussian = all(type(view.likelihood) is Normal for view in self.schema_.views.values())
+        gaussian = all_normal(self.schema_)
         return gaussian and not self.guide_.draws and self.guide_.factor_prior().is_gaussian
 
     def _check_loadings_fit(self, n_draws: int) -> None:

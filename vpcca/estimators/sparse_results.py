@@ -16,7 +16,7 @@ from vpcca.guides.sparse_curvature import curvature
 from vpcca.guides.sparse_rows import Summary
 from vpcca.inference.runtime import isolated
 from vpcca.inference.sparse.handover import factor_units
-from vpcca.inference.sparse.search import ACTIVE
+from vpcca.inference.sparse.moves import ACTIVE
 from vpcca.model.batch import Observed
 from vpcca.model.likelihoods import Categorical, NegativeBinomial
 

@@ -6,61 +6,37 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch.distributions import Distribution
 
-from vpcca.data import Dataset, Schema
+from vpcca.data import Dataset
+from vpcca.estimators.sparse_blocks import as_blocks, presence, some_rows
+from vpcca.estimators.sparse_checks import all_normal, obstacle
 from vpcca.guides.sparse import SparseGuide
-from vpcca.inference.monitor import Monitor, Record
+from vpcca.inference.monitor import Monitor
 from vpcca.inference.sparse import handover, nuts, predictive, regions, search, start, svi
 from vpcca.inference.sparse import map as majorise
-from vpcca.inference.sparse.blocks import Blocks, cut
-from vpcca.inference.sparse.handover import Estimate, ViewEstimate
-from vpcca.inference.sparse.linearised import linearised_cells, with_own_offsets, worth_keeping
+from vpcca.inference.sparse.blocks import Blocks
+from vpcca.inference.sparse.handover import Estimate
+from vpcca.inference.sparse.linearised import with_own_offsets, worth_keeping
 from vpcca.inference.sparse.regression import Gaussians
-from vpcca.inference.sparse.variational import Settings, State, noise_rate
-from vpcca.model.batch import total_outputs
-from vpcca.model.likelihoods import Normal
+from vpcca.inference.sparse.sweeps import Solver, follow
+from vpcca.inference.sparse.variational import Settings, State, noise_rate, second_moment
+from vpcca.model import ranks
+from vpcca.model.batch import rows_per_chunk, total_outputs
 from vpcca.model.priors import PriorChoice
 from vpcca.model.sparse import OFFSET_SCALE, SparseModel, view_prior
 from vpcca.model.sparse_priors import ARD, GammaPrecision
-
-T = TypeVar("T")
 
 MAX_ITER = {"variational": 1000, "map": 2000, "svi": 4000, "nuts": 250}
 TOLERANCE = {"variational": 3e-3, "map": 1e-4, "svi": 1e-3, "nuts": 0.0}
 START_ROWS = 4096  # enough to measure an intercept
 NUTS_START_STEPS = 320
-REGION_ROWS, REGION_CELLS = 20_000, 2**22  # the rows that place regions, and the cells held at once
-
-
-def obstacle(schema: Schema, priors: Mapping[str, PriorChoice]) -> str | None:
-    """Why there is no closed form, or None if there is."""
-    for view, layout in schema.layouts.items():
-        if type(layout.likelihood) is not Normal:
-            return f"the likelihood of view {view!r}, {layout.likelihood!r}"
-    if "factors" in priors:
-        return "a prior on 'factors'"
-    for kind, conjugate in ("loadings", ARD), ("noise", GammaPrecision):
-        first, *others = (view_prior(priors, kind, view) for view in schema.views)
-        if type(first) is not conjugate or any(other != first for other in others):
-            return f"a prior on {kind!r} other than one vpcca.priors.{conjugate.__name__} for all"
-    return None
-
-
-def check_regions(schema: Schema, priors: Mapping[str, PriorChoice], method: str) -> None:
-    """Raise unless forecasts can come from regions."""
-    needs = {
-        "two or more views": len(schema.views) > 1,
-        "Normal views": all(type(view.likelihood) is Normal for view in schema.views.values()),
-        "the default prior on 'factors'": "factors" not in priors,
-        "a method other than 'nuts'": method != "nuts",
-    }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise ValueError(f"n_regions above 1 needs {' and '.join(unmet)}.")
+REGION_ROWS = 20_000  # enough to place regions
 
 
 @dataclass
@@ -78,12 +54,13 @@ class Problem:
     def solve(self) -> tuple[SparseGuide, bool]:
         """The guide, with its model, and whether the solver converged."""
         methods = {"variational": self._variational, "map": self._map}
-        guide, converged = methods.get(self.method, self._by_gradients)()
+        with ranks.sharing():
+            guide, converged = methods.get(self.method, self._by_gradients)()
         if self.settings["n_regions"] > 1:
             some = self.data.subset(torch.randperm(len(self.data))[:REGION_ROWS].sort()[0].numpy())
             width = max(guide.model.n_factors**2, total_outputs(some.schema.layouts))
-            batches = some.batches(max(REGION_CELLS // width, 1))
-            guide.regions = regions.find(guide, batches, self.settings["n_regions"])
+            batches = some.batches(rows_per_chunk(width))
+            guide.regions = ranks.of_first(regions.find(guide, batches, self.settings["n_regions"]))
         return guide, converged
 
     def untrained(self) -> SparseGuide:
@@ -93,44 +70,40 @@ class Problem:
         return self._guide(estimate._replace(views=views))
 
     def _variational(self) -> tuple[SparseGuide, bool]:
-        blocks = self._blocks()
+        blocks = as_blocks(self.data, self.device)
         state, converged = self._closed_form(blocks, self.monitor, self._limit, self._tolerance)
         estimate = handover.from_state(state)
         turn = handover.canonical_turn(estimate)
         guide = self._guide(estimate.turned(turn))
-        factors = np.vstack([q.mean[:, : state.n_factors] for q in state.rows]) @ turn
-        self._calibrate(guide, torch.from_numpy(factors))
+        means = [Gaussians.at(q.mean[:, : state.n_factors]) for q in state.rows]
+        moment = turn.T @ second_moment(means, state.n_factors) @ turn / blocks.n_rows
+        self._calibrate(guide, torch.from_numpy(moment))
         return guide, converged
 
     def _map(self) -> tuple[SparseGuide, bool]:
-        blocks = self._blocks()
+        blocks, settings = as_blocks(self.data, self.device), self._conjugate
         goes_on = self.earlier is not None and self.earlier.is_point
-        state = (goes_on and self._earlier_state(blocks)) or self._quiet_closed_form(blocks)
-        settings = self._conjugate
+        state = self._start(blocks) if goes_on else None
+        state = state or self._quiet_closed_form(blocks)
         rates = np.array([noise_rate(noise, settings) for noise in state.noise])
         penalties = majorise.Penalties(settings.noise_shape, rates, self.settings["alpha"])
-        point = majorise.Point(
-            rows=np.vstack([q.mean for q in state.rows]),
-            loadings=[q.mean.astype(float) for q in state.loadings],
-            variances=np.array([1 / noise.mean.item() for noise in state.noise]),
-            allowed=state.allowed,
+        first = majorise.from_state(blocks, state)
+        del state
+        solver = Solver(
+            lambda: first,
+            partial(majorise.solve, blocks, penalties, self._tolerance),
+            partial(majorise.with_rows, blocks, near=first.rows),
+            lambda point: {"objective": float(point.objective) / len(self.data)},
         )
-        sweeps = majorise.solve(blocks, point, penalties, self._tolerance)
-        records = ((point, {"objective": value / len(self.data)}) for point, value in sweeps)
-        point, converged = _follow(records, self.monitor, self._limit)
-        views = [
-            ViewEstimate(c.astype(np.float32), np.zeros(c.shape), np.sqrt([sigma]), np.zeros(1))
-            for c, sigma in zip(point.loadings, point.variances, strict=True)
-        ]
-        estimate = Estimate(views, point.allowed)
-        return self._guide(handover.canonical(estimate)), converged
+        point, converged = follow(solver, blocks, self.monitor, self._limit)
+        return self._guide(handover.canonical(handover.from_point(point))), converged
 
     def _by_gradients(self) -> tuple[SparseGuide, bool]:
         estimate = self._first_estimate()
         guide = self._resumed(estimate) or self._guide(estimate)
         if self.method == "svi":
             guide, converged, factors = self._svi(guide, self._limit, self._tolerance, self.monitor)
-            self._calibrate(guide, factors)
+            self._calibrate(guide, ranks.total(factors.T @ factors) / ranks.total_length(factors))
             return guide, converged
         if obstacle(self.data.schema, self._priors):
             with self._quietly() as quiet:
@@ -145,7 +118,7 @@ class Problem:
     ) -> tuple[SparseGuide, bool, torch.Tensor]:
         """Train, and again if the true likelihoods have no use for some of the start's factors."""
         rate, particles = self.settings["learning_rate"], self.settings["num_particles"]
-        linearised = any(type(v.likelihood) is not Normal for v in self.data.schema.views.values())
+        linearised = not all_normal(self.data.schema)
         # A linearised start is further from the optimum, and gains come more slowly near it.
         schedule = svi.Schedule(max_steps, rate, particles, tolerance / (3 if linearised else 1))
         while True:
@@ -164,12 +137,15 @@ class Problem:
         self, blocks: Blocks, monitor: Monitor, max_sweeps: int, tolerance: float
     ) -> tuple[State, bool]:
         limits = search.Limits(self.settings["n_factors"], self.settings["n_private"], tolerance)
-        rng = np.random.default_rng(int(torch.randint(2**31, ())))
-        sweeps = search.solve(blocks, self._conjugate, limits, rng, self._earlier_state(blocks))
-        records = (
-            (s, {"elbo": s.bound / len(self.data), "n_factors": s.n_factors}) for s in sweeps
+        settings, seed = self._conjugate, int(torch.randint(2**31, ()))
+        solver = Solver(
+            lambda: search.begin(blocks, settings, limits, seed, self._start(blocks)),
+            partial(search.solve, blocks, settings, limits),
+            partial(search.with_rows, blocks),
+            lambda s: {"elbo": float(s.best.bound) / len(self.data), "n_factors": s.best.n_factors},
         )
-        return _follow(records, monitor, max_sweeps)
+        last, converged = follow(solver, blocks, monitor, max_sweeps)
+        return last.best, converged
 
     def _quiet_closed_form(self, blocks: Blocks) -> State:
         """The closed-form fit as another solver's start."""
@@ -179,20 +155,31 @@ class Problem:
 
     @contextmanager
     def _quietly(self) -> Iterator[Monitor]:
-        """A monitor that passes on Ctrl-C, but no records."""
-        quiet = Monitor(self.monitor.progress)
+        """A monitor that passes on Ctrl-C and checkpoints, but no records."""
+        quiet = Monitor(self.monitor.progress, checkpoints=self.monitor.checkpoints)
         quiet.interrupted = self.monitor.interrupted
         yield quiet
-        self.monitor.interrupted = quiet.interrupted
+        self.monitor.interrupted |= quiet.interrupted
 
-    def _earlier_state(self, blocks: Blocks) -> State | None:
+    def _start(self, blocks: Blocks) -> State | None:
+        """The earlier fit. Without one, rows that must be streamed start from a sample's fit."""
         if self.earlier is None:
+            estimate = None if blocks.is_held else self._sample_estimate()
+        else:
+            estimate = self._earlier_estimate(self.earlier)
+        if estimate is None:
             return None
-        views, allowed = self._earlier_estimate(self.earlier)
+        views, allowed = estimate
         axes = np.eye(views[0].mean.shape[1], dtype=blocks.dtype)
         loadings = [Gaussians(view.mean, axes, view.variance) for view in views]
         noise = [view.noise.astype(float) ** 2 for view in views]
         return start.from_loadings(blocks, loadings, noise, allowed, self._conjugate)
+
+    def _sample_estimate(self) -> Estimate | None:
+        some = replace(self, data=some_rows(self.data), monitor=Monitor(self.monitor.progress))
+        state = some._quiet_closed_form(as_blocks(some.data, self.device))
+        self.monitor.interrupted |= some.monitor.interrupted
+        return None if search.found_nothing(state) else handover.from_state(state)
 
     def _earlier_estimate(self, earlier: SparseGuide) -> Estimate:
         """The earlier fit, with only its strongest factors if ``n_factors`` is now lower."""
@@ -219,8 +206,9 @@ class Problem:
     def _first_estimate(self) -> Estimate:
         """Where gradients start: the earlier fit or the closed form, turned to suit the prior."""
         layouts = self.data.schema.layouts
-        state = replace(self, earlier=None)._quiet_closed_form(self._blocks())
-        some = self.data.batch(torch.randperm(len(self.data))[:START_ROWS])
+        state = replace(self, earlier=None)._quiet_closed_form(as_blocks(self.data, self.device))
+        size = min(START_ROWS, rows_per_chunk(total_outputs(layouts) // 4 + 1))
+        some = self.data.batch(torch.randperm(len(self.data))[:size])
         estimate = handover.canonical(handover.from_state(state))
         estimate = with_own_offsets(estimate, layouts, some, len(self.data))
         if self.earlier is not None and not self.earlier.is_point:
@@ -231,18 +219,6 @@ class Problem:
         if any(type(choice) is not ARD for choice in choices):
             estimate = handover.sparsest(estimate)
         return handover.resized(estimate, self._fixed_width) if self._fixed_width else estimate
-
-    def _blocks(self) -> Blocks:
-        data, layouts = self.data, list(self.data.schema.layouts.items())
-
-        def read(view: int, rows: np.ndarray) -> np.ndarray:
-            name, layout = layouts[view]
-            chosen = slice(None) if len(rows) == len(data) else rows
-            cells = data.matrix(name, chosen, np.float32)
-            return linearised_cells(layout.likelihood, cells)
-
-        present = np.column_stack([data.present(name) for name, _ in layouts])
-        return cut(read, present, data.covariates.numpy())
 
     def _guide(self, estimate: Estimate) -> SparseGuide:
         guide = self._new_guide(estimate.allowed)
@@ -259,10 +235,9 @@ class Problem:
             guide.to(self.device)
         return guide
 
-    def _calibrate(self, guide: SparseGuide, factors: torch.Tensor) -> None:
-        present = np.column_stack([self.data.present(view) for view in self.data.schema.views])
+    def _calibrate(self, guide: SparseGuide, moment: torch.Tensor) -> None:
         at_limit = int(guide.model.allowed.all(0).sum()) == self.settings["n_factors"]
-        predictive.calibrate(guide, factors, torch.from_numpy(present), at_limit)
+        predictive.calibrate(guide, moment, torch.from_numpy(presence(self.data)), at_limit)
 
     @property
     def _conjugate(self) -> Settings:
@@ -296,19 +271,6 @@ class Problem:
     @property
     def _tolerance(self) -> float:
         return TOLERANCE[self.method] if self.settings["tol"] is None else self.settings["tol"]
-
-
-def _follow(sweeps: Iterator[tuple[T, Record]], monitor: Monitor, limit: int) -> tuple[T, bool]:
-    """The last sweep's result, and whether the solver ended by itself."""
-    result, record = next(sweeps)
-    with monitor.stage("sweeps", limit) as note:
-        note(record)
-        for _ in range(0 if monitor.interrupted else limit - 1):
-            if (following := next(sweeps, None)) is None:
-                return result, True
-            result, record = following
-            note(record)
-    return result, False
 
 
 def _is_same(new: Any, old: Any) -> bool:

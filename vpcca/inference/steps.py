@@ -1,19 +1,16 @@
-"""One step of SVI on the deep model: its loss, its optimiser, and how processes share a batch."""
+"""One step of SVI on the deep model: its loss and its optimiser."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 
 import torch
 from pyro.infer import Trace_ELBO
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from vpcca.guides.deep import DeepGuide
 from vpcca.guides.encoders import ImageEncoder
-from vpcca.model import ranks
 from vpcca.model.batch import Batch
 
 WARM_UP = 0.1  # the share of the steps in which the learning rate rises
@@ -34,27 +31,6 @@ class Objective(nn.Module):
         guide, weight = self.guide, self.n_rows / len(batch)
         loss = self.elbo.differentiable_loss(self.model.run, guide.run, batch, weight) / self.n_rows
         return loss, -loss.detach() + (guide.last_penalty if guide.training else 0)
-
-
-class Gradients:
-    """Gives the weights one batch's gradients. Each process takes its own run of the rows."""
-
-    def __init__(self, objective: Objective, fetch: Callable[[Tensor], Batch]) -> None:
-        self.objective: nn.Module = objective
-        self.fetch, self.device = fetch, objective.guide.device
-        if ranks.count() > 1:
-            self.objective = DistributedDataParallel(
-                objective, broadcast_buffers=False, find_unused_parameters=True
-            )
-
-    def __call__(self, positions: Tensor) -> Tensor:
-        """Returns the batch's ELBO, for one row."""
-        own = ranks.own(positions)
-        share = len(own) / len(positions)
-        with ranks.sharing():
-            loss, elbo = self.objective(self.fetch(own).to(self.device))
-            (loss * share * ranks.count()).backward()  # the processes' gradients are averaged
-            return ranks.total(share * elbo)
 
 
 def make_optimiser(pair: nn.Module) -> torch.optim.Optimizer:

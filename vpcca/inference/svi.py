@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from vpcca.guides.deep import DeepGuide
 from vpcca.inference.checkpoints import State
+from vpcca.inference.gradients import Gradients
 from vpcca.inference.monitor import Monitor, Record
 from vpcca.inference.runtime import own_noise
-from vpcca.inference.steps import Gradients, Objective, descend, make_optimiser, one_cycle
+from vpcca.inference.steps import Objective, descend, make_optimiser, one_cycle
 from vpcca.model import ranks
 from vpcca.model.batch import Batch
 from vpcca.model.program import mode

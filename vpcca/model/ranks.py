@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as distributed
 import torch.nn.functional as F
@@ -70,6 +71,11 @@ def is_sharing() -> bool:
 def total(part: Tensor) -> Tensor:
     """The sum of every process's ``part``. Gradients flow back to each."""
     return _Total.apply(part, _group.get()) if is_sharing() else part
+
+
+def total_array(part: Any) -> Any:
+    """`total` for a NumPy array or number."""
+    return total(torch.tensor(np.asarray(part))).numpy()[()] if is_sharing() else part
 
 
 def total_length(rows: Tensor) -> int:

@@ -1,40 +1,61 @@
-"""The training data, cut so that rows which have the same views are solved together."""
+"""The training data, cut into groups of rows that have the same views and fit the cache.
+
+The solvers see the data only through sums over these groups. So a group may be held in memory,
+read again for every sum, or belong to another process.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-MAX_GROUPS = 64  # rows whose set of views is rarer than these share one masked group
+from vpcca.inference.sparse.cells import Cells
+from vpcca.model import ranks
+
+MAX_PATTERNS = 64  # rows whose set of views is rarer than these are solved together, under a mask
+GROUP_CELLS = 2**21
+MIN_GROUP_ROWS = 256  # each group also costs features × factors
+MAX_GROUP_ROWS = 8192  # longer sums lose digits in single precision
 
 
 class Block(NamedTuple):
-    """One view of one group of rows.
-
-    ``values`` is (rows, features) with 0 in the holes. ``mask`` is 1 where a cell was observed,
-    in the same floating type so that sums over it are matrix products, or None when all were.
-    """
+    """One view of one group of rows. The shares of observed cells are None if it has no holes."""
 
     group: int
     view: int
-    values: np.ndarray
-    mask: np.ndarray | None
+    read: Callable[[], Cells]
+    row_shares: np.ndarray | None  # (rows,)
+    feature_shares: np.ndarray | None  # (features,)
+
+    def held(self) -> Block:
+        cells = self.read()
+        return self._replace(read=lambda: cells)
 
 
-class Blocks(NamedTuple):
-    """The observed cells. A row that has no view is in no group, and an absent view in no block."""
+@dataclass(frozen=True)
+class Blocks:
+    """The observed cells. A row that has no view is in no group, and an absent view in no block.
 
-    blocks: list[Block]
+    The groups are this process's own. The totals are over every process's.
+    """
+
+    groups: list[list[Block]]
     rows: list[np.ndarray]  # by group: the row numbers
     known: list[np.ndarray]  # by group: (rows, 1 + covariates), a one and then the covariates
     counts: list[np.ndarray]  # by view: (features,) observed cells
     squares: list[np.ndarray]  # by view: (features,) their sum of squares
+    present: np.ndarray  # (rows, views) for every row number
+    is_held: bool
 
-    @property
+    @cached_property
     def n_rows(self) -> int:
-        return sum(map(len, self.rows))
+        return int(self.present.any(1).sum())
 
     @property
     def n_known(self) -> int:
@@ -52,11 +73,8 @@ class Blocks(NamedTuple):
     def dtype(self) -> np.dtype:
         return self.known[0].dtype
 
-    def of_group(self, group: int) -> list[Block]:
-        return [block for block in self.blocks if block.group == group]
-
     def of_view(self, view: int) -> list[Block]:
-        return [block for block in self.blocks if block.view == view]
+        return [block for group in self.groups for block in group if block.view == view]
 
     def split(self, stacked: np.ndarray) -> list[np.ndarray]:
         """Undo a `np.vstack` of the groups."""
@@ -64,66 +82,76 @@ class Blocks(NamedTuple):
 
     def project(self, rows: list[np.ndarray], view: int) -> np.ndarray:
         """Xᵀ rows for one view, (features, K). ``rows`` is by group."""
-        first, *rest = (block.values.T @ rows[block.group] for block in self.of_view(view))
-        return sum(rest, first)
+        product = np.zeros((self.widths[view], rows[0].shape[1]), self.dtype)
+        for block in self.of_view(view):
+            product += block.read().T.times(rows[block.group])
+        return ranks.total_array(product)
 
-    def combine(self, features: list[np.ndarray], group: int) -> np.ndarray:
-        """Σ_v X_v features_v for one group, (rows, K). ``features`` is by view."""
-        first, *rest = (block.values @ features[block.view] for block in self.of_group(group))
-        return sum(rest, first)
+    def combine(self, features: list[np.ndarray]) -> list[np.ndarray]:
+        """Σ_v X_v features_v by group, (rows, K). ``features`` is by view."""
+        products = ([b.read().times(features[b.view]) for b in group] for group in self.groups)
+        return [sum(rest, first) for first, *rest in products]
 
     def less(self, rows: list[np.ndarray], loadings: list[np.ndarray]) -> Blocks:
         """The residuals X − rows loadingsᵀ. ``counts`` and ``squares`` stay those of X."""
-        blocks = []
-        for block in self.blocks:
-            cells = rows[block.group] @ loadings[block.view].T
-            if block.mask is not None:
-                cells *= block.mask
-            blocks.append(block._replace(values=np.subtract(block.values, cells, out=cells)))
-        return self._replace(blocks=blocks)
+
+        def residuals(block: Block) -> Block:
+            left, right = rows[block.group], loadings[block.view]
+            lazy = block._replace(read=lambda: block.read().less(left, right))
+            return lazy.held() if self.is_held else lazy
+
+        return replace(self, groups=[list(map(residuals, group)) for group in self.groups])
 
 
 def cut(
-    read: Callable[[int, np.ndarray], np.ndarray], present: np.ndarray, covariates: np.ndarray
+    read: Callable[[int, np.ndarray], Cells],
+    present: np.ndarray,
+    widths: list[int],
+    covariates: np.ndarray,
+    hold: bool,
+    device: torch.device | None = None,
 ) -> Blocks:
-    """Cut the data into blocks.
+    """Cut the data into blocks, in one pass over it.
 
-    ``read(view, rows)`` gives a new array with NaN in the holes. ``present`` is (rows, views), and
-    ``covariates`` is (rows, covariates) in the floating type of those arrays.
+    ``read(view, rows)`` gives new cells, ``present`` is (rows, views), and ``covariates`` is
+    (rows, covariates) in the cells' floating type. With a ``device``, products are taken there.
     """
-    groups = _groups(present)
-    blocks = []
+
+    def placed(view: int, rows: np.ndarray, cells: Cells | None = None) -> Cells:
+        cells = cells or read(view, rows)
+        return cells if device is None else cells.to(device)
+
+    groups = _groups(present, np.clip(GROUP_CELLS // sum(widths), MIN_GROUP_ROWS, MAX_GROUP_ROWS))
+    blocks: list[list[Block]] = [[] for _ in groups]
+    totals = [np.zeros((2, width)) for width in widths]
     for group, rows in enumerate(groups):
         for view in np.flatnonzero(present[rows].any(0)).tolist():
-            values, mask = read(view, rows), None
-            if (holes := np.isnan(values)).any():
-                mask = (~holes).astype(values.dtype)
-                # Faster than assigning through a scattered boolean index.
-                np.multiply(
-                    np.fmax(values, np.finfo(values.dtype).min, out=values), mask, out=values
-                )
-            blocks.append(Block(group, view, values, mask))
+            cells = read(view, rows)
+            block = Block(group, view, partial(placed, view, rows), None, None)
+            counts = len(rows) if cells.mask is None else cells.mask.sum(0)
+            if cells.mask is not None:
+                shares = cells.mask.mean(1), np.divide(counts, len(rows))
+                block = block._replace(row_shares=shares[0], feature_shares=shares[1])
+            if hold:
+                block = block._replace(read=partial(placed, view, rows, cells)).held()
+            blocks[group].append(block)
+            totals[view][0] += counts
+            totals[view][1] += cells.T.squares()
+    counts, squares = map(list, zip(*map(ranks.total_array, totals), strict=True))
     known = np.column_stack([np.ones(len(covariates), covariates.dtype), covariates])
-    data = Blocks(blocks, groups, [known[rows] for rows in groups], [], [])
-    for view in range(present.shape[1]):
-        counts, squares = np.sum([_column_totals(block) for block in data.of_view(view)], axis=0)
-        data.counts.append(counts)
-        data.squares.append(squares)
-    return data
+    return Blocks(blocks, groups, [known[rows] for rows in groups], counts, squares, present, hold)
 
 
-def _groups(present: np.ndarray) -> list[np.ndarray]:
+def _groups(present: np.ndarray, most_rows: int) -> list[np.ndarray]:
     rows = np.flatnonzero(present.any(1))
+    if ranks.is_sharing():
+        if len(rows) < ranks.count():
+            raise ValueError(f"{len(rows)} rows cannot be shared among {ranks.count()} processes.")
+        rows = ranks.own(torch.from_numpy(rows)).numpy()
     packed = np.ascontiguousarray(np.packbits(present[rows], axis=1))
     patterns = packed.view(f"V{packed.shape[1]}").ravel()
     _, pattern, sizes = np.unique(patterns, return_inverse=True, return_counts=True)
     rank = np.argsort(np.argsort(-sizes, kind="stable"))
-    group = np.minimum(rank[pattern], MAX_GROUPS)
-    return [rows[group == number] for number in range(group.max() + 1)]
-
-
-def _column_totals(block: Block) -> np.ndarray:
-    """Each column's number of cells and sum of squares, (2, features)."""
-    n_rows, width = block.values.shape
-    counts = np.full(width, n_rows) if block.mask is None else block.mask.sum(0)
-    return np.array([counts, np.einsum("nj,nj->j", block.values, block.values, dtype=float)])
+    kind = np.minimum(rank[pattern], MAX_PATTERNS)
+    alike = [rows[kind == number] for number in range(kind.max() + 1)]
+    return [run for same in alike for run in np.array_split(same, math.ceil(len(same) / most_rows))]

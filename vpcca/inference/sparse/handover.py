@@ -11,8 +11,9 @@ from torch.distributions import biject_to
 
 from vpcca.guides.sparse import POINT, SparseGuide
 from vpcca.guides.sparse_rows import FactorPrior
+from vpcca.inference.sparse.map import Point
+from vpcca.inference.sparse.moves import ACTIVE
 from vpcca.inference.sparse.regression import Gaussians
-from vpcca.inference.sparse.search import ACTIVE
 from vpcca.inference.sparse.variational import State
 from vpcca.model.sparse_priors import GammaPrecision
 
@@ -53,6 +54,14 @@ def from_state(state: State) -> Estimate:
         variance = _conditional_variances(q)
         views.append(ViewEstimate(q.mean, variance, np.sqrt(rate / shape), 0.5 / np.sqrt(shape)))
     return Estimate(views, state.allowed)
+
+
+def from_point(point: Point) -> Estimate:
+    views = [
+        ViewEstimate(c.astype(np.float32), np.zeros(c.shape), np.sqrt([sigma]), np.zeros(1))
+        for c, sigma in zip(point.loadings, point.variances, strict=True)
+    ]
+    return Estimate(views, point.allowed)
 
 
 @torch.no_grad()

@@ -10,12 +10,13 @@ import torch
 from vpcca.guides.sparse import POINT
 from vpcca.guides.sparse_curvature import curvature
 from vpcca.inference.sparse.handover import Estimate, ViewEstimate
+from vpcca.inference.sparse.moves import worth_of
 from vpcca.inference.sparse.regression import Gaussians
-from vpcca.inference.sparse.search import worth_of
 from vpcca.inference.sparse.variational import Gamma, State
 from vpcca.model.batch import Batch, Layout, Observed
 from vpcca.model.likelihoods import Likelihood, Normal
 from vpcca.model.priors import NORMAL_IQR
+from vpcca.model.ranks import total_array
 
 OUTLIER = 3.0  # robust standard deviations from a column's median
 START_NOISE = 0.5
@@ -66,12 +67,12 @@ def worth_keeping(estimate: Estimate, factors: np.ndarray) -> np.ndarray:
     The closed form spends factors on what the linearisation distorts, and gradients shrink those
     too slowly to remove them.
     """
-    n_rows, n_factors = factors.shape
+    n_rows, n_factors = total_array(len(factors)), factors.shape[1]
     axes, first = np.eye(n_factors), np.s_[:, :n_factors]
     loadings = [Gaussians(v.mean[first], axes, v.variance[first] + POINT) for v in estimate.views]
     # Each loading's precision is that of its cells, summed over the rows.
     information = np.sum([(q.mean**2 / q.variances).sum(0) for q in loadings], 0) / n_rows
-    rows = Gaussians(factors, axes, np.tile(1 / (1 + information), (n_rows, 1)))
+    rows = Gaussians(factors, axes, np.tile(1 / (1 + information), (len(factors), 1)))
     prior = np.array([q.second_moment.diagonal() / len(q.mean) for q in loadings])
     noise = [Gamma(np.array([n_rows / 2]), np.ones(1))] * len(loadings)
     worth = worth_of(State([rows], loadings, noise, prior, estimate.allowed))

@@ -71,8 +71,8 @@ def posterior_draws(
 
 
 @torch.no_grad()
-def calibrate(guide: SparseGuide, factors: Tensor, present: Tensor, at_limit: bool) -> None:
-    """Measure how much caution forecasts need, from the rows' standardised factors and views.
+def calibrate(guide: SparseGuide, moment: Tensor, present: Tensor, at_limit: bool) -> None:
+    """Measure how much caution forecasts need, from the rows' views and their factors' moment.
 
     A mean-field fit takes its own sharing of factors as certain. On real tables it then trusts a
     view too much about the others, the more so with many factors and few rows that have both, and
@@ -80,11 +80,11 @@ def calibrate(guide: SparseGuide, factors: Tensor, present: Tensor, at_limit: bo
     it may has also left structure in its residuals, so its cleanest features say less than their
     noise suggests.
     """
-    n_views, n_factors = present.shape[1], factors.shape[1]
+    n_views, n_factors = present.shape[1], len(moment)
     together = present.float().T @ present.float()
     n_paired = (together.sum() - together.trace()) / max(n_views * (n_views - 1), 1)
     guide.temper.copy_(1 + TEMPER_PER_FACTOR * n_factors / n_paired.clamp(min=n_factors))
-    covariance = (factors.T @ factors / len(factors)).to(guide.factor_covariance)
+    covariance = moment.to(guide.factor_covariance, copy=True)
     covariance.diagonal().clamp_(min=1)
     guide.factor_covariance.lerp_(covariance, COVARIANCE_TRUST)
     guide.noise_pooling.fill_(NOISE_POOLING * at_limit)

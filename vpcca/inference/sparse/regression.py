@@ -12,9 +12,10 @@ O(cells · K²), and no K × K matrix is ever stored for a row or a feature.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,47 +66,63 @@ class Gaussians:
         return Gaussians(self.mean * np.sqrt(ratio), self.axes, self.variances * ratio)
 
 
-class Grams:
-    """The matrices G_i = Σ_j mask_ij E[v_j v_jᵀ], as operations that never form them.
+class Piece(NamedTuple):
+    """Some n vectors of the design, and the targets' cells for them."""
 
-    ``parts`` pairs each piece of the design with its (targets, n) mask, or None for all ones.
+    read: Callable[[], Any]  # the cells, (targets, n)
+    shares: np.ndarray | None  # (n,) of the targets that have each cell, or None if all do
+    design: Gaussians
+    pull: np.ndarray  # (n, D) what the cells multiply: E[v_j], times any weight that G gives it
+
+
+class Sums:
+    """What a regression needs of its cells, from two passes that never form the G_i.
+
+    ``total`` adds the sums over the pieces that other processes have.
     """
 
-    def __init__(self, parts: list[tuple[np.ndarray | None, Gaussians]]) -> None:
-        design = parts[0][1].mean
-        self.common = np.zeros((design.shape[1],) * 2, design.dtype)
-        self.masked = []
-        for mask, source in parts:
-            if mask is None:
-                self.common += source.second_moment
-            else:
-                self.masked.append((mask, source, mask @ source.variances))
-
-    def times(self, vectors: np.ndarray) -> np.ndarray:
-        """G_i vectors_i, (targets, D)."""
-        total = vectors @ self.common
-        for mask, source, spread in self.masked:
-            cells = np.matmul(vectors, source.mean.T, out=np.empty_like(mask))
-            cells *= mask
-            total += cells @ source.mean
-            total += (vectors @ source.axes * spread) @ source.axes.T
-        return total
-
-    def along(self, axes: np.ndarray) -> np.ndarray:
-        """diag(axesᵀ G_i axes), (targets, r), or (r,) when it is the same for all."""
-        total = np.maximum((self.common @ axes * axes).sum(0), 0)
-        for mask, source, spread in self.masked:
-            total = total + mask @ (source.mean @ axes) ** 2 + spread @ (source.axes.T @ axes) ** 2
-        return total
+    def __init__(
+        self, pieces: list[Piece], like: np.ndarray, total: Callable[[Any], Any] = lambda x: x
+    ) -> None:
+        self.pieces, self.total = pieces, total
+        self.masked = [piece for piece in pieces if piece.shares is not None]
+        self.common = np.zeros((like.shape[1],) * 2, like.dtype)
+        for piece in pieces:
+            if piece.shares is None:
+                self.common += piece.design.second_moment
 
     def average(self) -> np.ndarray:
         """The mean of G_i over the targets, (D, D)."""
-        total = self.common
-        for mask, source, spread in self.masked:
-            share = np.full(len(mask), 1 / len(mask), mask.dtype)
-            total = total + (source.mean.T * (share @ mask)) @ source.mean
-            total = total + (source.axes * (share @ spread)) @ source.axes.T
-        return total
+        gram = self.common
+        for _, shares, design, _ in self.masked:
+            gram = gram + (design.mean.T * shares) @ design.mean
+            gram = gram + (design.axes * (shares @ design.variances)) @ design.axes.T
+        return self.total(gram)
+
+    def at(self, means: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Σ_j x_ij E[v_j] and G_i means_i, (targets, D), and diag(axesᵀ G_i axes), (targets, r)."""
+        linear, product = np.zeros_like(means), means @ self.common
+        curvature = np.maximum((self.common @ axes * axes).sum(0), 0)
+        for read, shares, design, pull in self.pieces:
+            cells = read()
+            linear += cells.times(pull)
+            if shares is not None:
+                spread = cells.mask_times(design.variances)
+                product += cells.fitted(means, design.mean).times(design.mean)
+                product += (means @ design.axes * spread) @ design.axes.T
+                curvature = curvature + cells.mask_times((design.mean @ axes) ** 2)
+                curvature += spread @ (design.axes.T @ axes) ** 2
+        curvature = np.broadcast_to(curvature, (len(means), axes.shape[1]))
+        return self.total(linear), self.total(product), self.total(curvature)
+
+    def bend(self, directions: np.ndarray) -> np.ndarray:
+        """directions_iᵀ G_i directions_i, (targets,)."""
+        bend = np.vecdot(directions, directions @ self.common)
+        for read, _, design, _ in self.masked:
+            cells = read()
+            bend += cells.fitted(directions, design.mean).squares()
+            bend += np.vecdot((directions @ design.axes) ** 2, cells.mask_times(design.variances))
+        return self.total(bend)
 
 
 class Regression(NamedTuple):
@@ -114,33 +131,27 @@ class Regression(NamedTuple):
 
 
 def regress(
-    start: Gaussians,
-    linear: np.ndarray,
-    grams: Grams,
-    weight: np.ndarray,
-    prior: np.ndarray,
-    keep_axes: bool,
+    start: Gaussians, sums: Sums, weight: np.ndarray, prior: np.ndarray, keep_axes: bool
 ) -> Regression:
     """Improve each target's posterior, from ``start``.
 
-    ``linear`` is (targets, D) with rows Σ_j x_ij E[v_j], and ``weight`` (targets,) or (1,) the
-    noise precision. ``prior`` is (D,) variances, where 0 fixes a coordinate at its start.
+    ``weight`` is the noise precision, (targets,) or (1,). ``prior`` is (D,) variances, where 0
+    fixes a coordinate at its start.
 
     The variances are the best for the axes, and the mean takes the best step towards its optimum,
     so with ``keep_axes`` the bound cannot fall. Without holes, new axes give the exact posterior.
     """
-    dtype = linear.dtype
+    dtype = start.mean.dtype
     weight = weight.astype(dtype)
     precision = np.divide(1, prior, out=np.zeros(len(prior)), where=prior > 0).astype(dtype)
-    axes = start.axes if keep_axes else common_axes(grams.average(), prior).astype(dtype)
-    curvature = grams.along(axes)
-    variances = np.empty((len(linear), axes.shape[1]), dtype)
-    variances[:] = 1 / (weight[:, None] * curvature + precision @ axes**2)
+    axes = start.axes if keep_axes else common_axes(sums.average(), prior).astype(dtype)
+    linear, product, curvature = sums.at(start.mean, axes)
+    variances = 1 / (weight[:, None] * curvature + precision @ axes**2)
 
-    residual = linear - grams.times(start.mean)
+    residual = linear - product
     gradient = weight[:, None] * residual - start.mean * precision
     direction = (gradient @ axes * variances) @ axes.T
-    bend = np.vecdot(direction, grams.times(direction))
+    bend = sums.bend(direction)
     step = np.vecdot(gradient, direction) / (
         weight * bend + direction**2 @ precision + np.finfo(dtype).tiny
     )

@@ -14,6 +14,7 @@ from vpcca.inference.sparse.variational import (
     update_noise,
     update_rows,
 )
+from vpcca.model.ranks import total_array
 
 OVERSAMPLING = 5
 POWER_ITERATIONS = 3
@@ -51,15 +52,18 @@ def from_loadings(
     prior = np.array([_column_variances(q, settings) for q in loadings])
     prior[:, : allowed.shape[1]] *= allowed
     prior[:, allowed.shape[1] :] = settings.offset_variance
-    rows = [Gaussians.at(np.pad(known, [(0, 0), (allowed.shape[1], 0)])) for known in data.known]
-    state = State(rows, loadings, noise, prior, allowed)
-    for _ in range(SETTLING_STEPS):
-        state = state._replace(rows=update_rows(data, state, keep_axes=False))
-    return state
+    return with_rows(data, State([], loadings, noise, prior, allowed))
+
+
+def with_rows(data: Blocks, state: State) -> State:
+    """The state with the rows that its loadings and noise imply."""
+    zeros = [Gaussians.at(np.pad(known, [(0, 0), (state.n_factors, 0)])) for known in data.known]
+    rows = update_rows(data, state._replace(rows=zeros), keep_axes=False, n_steps=SETTLING_STEPS)
+    return state._replace(rows=rows)
 
 
 def with_new_factors(
-    data: Blocks, state: State, n_new: int, settings: Settings, rng: np.random.Generator
+    data: Blocks, state: State, n_new: int, settings: Settings, seed: int
 ) -> State:
     """Add up to ``n_new`` principal components of the residuals.
 
@@ -70,7 +74,7 @@ def with_new_factors(
     if any(q.mean.any() for q in state.loadings):
         left = data.less([q.mean for q in state.rows], [q.mean for q in state.loadings])
     precision = [noise.mean for noise in state.noise]
-    scores = principal_rows(left, precision, n_new, rng)
+    scores = principal_rows(left, precision, n_new, np.random.default_rng(seed))
     slopes, strength = [], np.zeros(n_new)
     for view, tau in enumerate(precision):
         n_seen = float(data.counts[view].mean())
@@ -107,21 +111,22 @@ def principal_rows(
     for counts, tau in zip(data.counts, precision, strict=True):
         edge = np.sqrt(counts.mean()) + np.sqrt(counts.sum() / data.n_rows)
         weights.append((tau / edge**2).astype(data.dtype)[:, None])
-    basis = rng.standard_normal((data.n_rows, n_factors + OVERSAMPLING), dtype=data.dtype)
+    basis = rng.standard_normal((len(data.present), n_factors + OVERSAMPLING), dtype=data.dtype)
+    rows = [basis[numbers] for numbers in data.rows]
+    del basis
     for _ in range(POWER_ITERATIONS):
-        rows = data.split(basis)
         features = [weight * data.project(rows, view) for view, weight in enumerate(weights)]
-        basis = _orthonormal(np.vstack([data.combine(features, g) for g in range(len(rows))]))
-    return data.split(basis[:, :n_factors] * data.n_rows**0.5)
+        rows = _orthonormal(data.combine(features))
+    return [group[:, :n_factors] * data.n_rows**0.5 for group in rows]
 
 
-def _orthonormal(columns: np.ndarray) -> np.ndarray:
-    """The left singular vectors, strongest first, with zeros past the rank."""
-    precise = columns.astype(float)
-    squares, turn = np.linalg.eigh(precise.T @ precise)
+def _orthonormal(groups: list[np.ndarray]) -> list[np.ndarray]:
+    """The left singular vectors of the stacked groups, strongest first, and zeros past the rank."""
+    precise = (group.astype(float) for group in groups)
+    squares, turn = np.linalg.eigh(total_array(sum(x.T @ x for x in precise)))
     real = squares > 1e-13 * squares[-1]
     turn *= real / np.sqrt(np.where(real, squares, 1))
-    return (precise @ turn[:, ::-1]).astype(columns.dtype)
+    return [(group @ turn[:, ::-1]).astype(group.dtype) for group in groups]
 
 
 def _column_variances(loadings: Gaussians, settings: Settings) -> np.ndarray:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from vpcca.inference.sparse.blocks import Blocks
-from vpcca.inference.sparse.regression import Gaussians, Grams, regress
+from vpcca.inference.sparse.blocks import Block, Blocks
+from vpcca.inference.sparse.regression import Gaussians, Piece, Sums, regress
 from vpcca.inference.sparse.rotation import Moments, Relevance, best_rotation
+from vpcca.model.ranks import total_array
 
 MIN_NOISE = 1e-4  # of a feature's mean square: less is lost in single precision
 ROTATION_STEPS, FIRST_ROTATION_STEPS = 2, 10
@@ -57,7 +58,8 @@ class State(NamedTuple):
 
 def sweep(data: Blocks, state: State, settings: Settings, keep_axes: bool = False) -> State:
     """Update every part of the posterior once. With ``keep_axes`` the bound cannot fall."""
-    state = state._replace(rows=update_rows(data, state, keep_axes))
+    rows = update_rows(data, state, keep_axes)
+    state = state._replace(rows=rows)
     loadings, noise, bound = [], [], 0.0
     for view, before in enumerate(state.noise):
         posterior, errors = update_loadings(data, state, view, keep_axes)
@@ -68,7 +70,7 @@ def sweep(data: Blocks, state: State, settings: Settings, keep_axes: bool = Fals
 
     relevance = Relevance(state.allowed, data.widths, *settings[:2], settings.offset_variance)
     moments = Moments(
-        np.sum([q.second_moment for q in state.rows], axis=0, dtype=float),
+        second_moment(rows, len(state.prior[0])),
         np.array([q.second_moment for q in loadings], dtype=float),
     )
     haste = _haste(loadings, state.prior, relevance, moments)
@@ -77,25 +79,31 @@ def sweep(data: Blocks, state: State, settings: Settings, keep_axes: bool = Fals
         moments, relevance, data.n_rows, n_steps, ROTATION_TOLERANCE * data.n_cells
     )
     inverse = np.linalg.inv(rotation)
-    rows = [q.times(inverse.T) for q in state.rows]
+    for group, q in enumerate(rows):  # in place, as the rows' factors may be most of the memory
+        rows[group] = q.times(inverse.T)
     loadings = [q.times(rotation) for q in loadings]
 
-    bound += sum(q.entropy() for q in rows + loadings)
+    bound += total_array(sum(q.entropy() for q in rows)) + sum(q.entropy() for q in loadings)
     bound += _prior_constant(data, relevance) - relevance.penalty(moments)
     return State(rows, loadings, noise, relevance.variances(moments), state.allowed, bound, haste)
 
 
-def update_rows(data: Blocks, state: State, keep_axes: bool) -> list[Gaussians]:
-    """q(z) given the rest."""
+def update_rows(data: Blocks, state: State, keep_axes: bool, n_steps: int = 1) -> list[Gaussians]:
+    """q(z) given the rest. Only rows with holes gain from more steps than one."""
     precision = [noise.mean.astype(data.dtype) for noise in state.noise]
     whitened = [q.scaled(tau) for q, tau in zip(state.loadings, precision, strict=True)]
     weighted = [q.mean * tau[:, None] for q, tau in zip(state.loadings, precision, strict=True)]
     prior = np.repeat([1.0, 0.0], [state.n_factors, data.n_known])
     rows = []
-    for group, start in enumerate(state.rows):
-        grams = Grams([(block.mask, whitened[block.view]) for block in data.of_group(group)])
-        linear = data.combine(weighted, group)
-        rows.append(regress(start, linear, grams, np.ones(1), prior, keep_axes).posterior)
+    for group, q in zip(data.groups, state.rows, strict=True):
+        blocks = map(Block.held, group)
+        pieces = [
+            Piece(b.read, b.feature_shares, whitened[b.view], weighted[b.view]) for b in blocks
+        ]
+        sums = Sums(pieces, q.mean)
+        for _ in range(n_steps if sums.masked else 1):
+            q = regress(q, sums, np.ones(1), prior, keep_axes).posterior
+        rows.append(q)
     return rows
 
 
@@ -103,14 +111,20 @@ def update_loadings(
     data: Blocks, state: State, view: int, keep_axes: bool
 ) -> tuple[Gaussians, np.ndarray]:
     """q(C_v) given the rest, and each feature's expected sum of squared residuals."""
-    parts = [
-        (None if block.mask is None else block.mask.T, state.rows[block.group])
-        for block in data.of_view(view)
-    ]
-    linear = data.project([q.mean for q in state.rows], view)
+
+    def piece(block: Block) -> Piece:
+        q = state.rows[block.group]
+        return Piece(lambda: block.read().T, block.row_shares, q, q.mean)
+
     start, precision = state.loadings[view], state.noise[view].mean
-    fit = regress(start, linear, Grams(parts), precision, state.prior[view], keep_axes)
+    sums = Sums(list(map(piece, data.of_view(view))), start.mean, total_array)
+    fit = regress(start, sums, precision, state.prior[view], keep_axes)
     return fit.posterior, np.maximum(data.squares[view] - fit.explained, 0)
+
+
+def second_moment(rows: list[Gaussians], width: int) -> np.ndarray:
+    """Σ_n E[u_n u_nᵀ] over these groups, and those that the other processes give."""
+    return total_array(sum((q.second_moment for q in rows), np.zeros((width, width))))
 
 
 def update_noise(
