@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_matrix
 from sklearn.datasets import make_blobs
 
-from vpcca import DeepPCCA, datasets, metrics
-from vpcca.datasets.digits import same_label_partners
+from vpcca import DeepPCCA, SparsePCCA, datasets, metrics
+from vpcca.datasets.digits import MNIST_PARTS, same_label_partners
 
 
 def test_matched_accuracy_is_one_to_one_and_not_purity():
@@ -57,6 +57,27 @@ def test_cross_view_errors_never_read_their_target():
     assert errors.isna().sum().tolist() == [0, 0, 1]
 
 
+def test_cross_view_errors_by_chunks_are_in_each_columns_variance(monkeypatch):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(100, 3))
+    b = (a + rng.normal(size=a.shape)) * [1, 10, 100] + [1e9, 0, 0]
+    b[::7, 1] = np.nan
+    fit = SparsePCCA(2, random_state=0).fit({"a": a, "b": b})
+    expected = np.nanmean((b - fit.predict({"a": a}, "b")) ** 2 / np.nanvar(b, 0), 1)
+    monkeypatch.setattr("vpcca.model.batch.CELLS_PER_CHUNK", 90)
+    found = metrics.cross_view_errors(fit, {"a": csr_matrix(a), "b": csr_matrix(b)})
+    np.testing.assert_allclose(found["b"], expected, atol=1e-4)
+
+
+def test_the_svm_error_of_large_features_does_not_depend_on_their_scale():
+    x, labels = make_blobs(400, centers=[[0, 0], [1, 1]], random_state=0)
+    errors = [
+        metrics.linear_svm_error((scale * x[:200], labels[:200]), (scale * x[200:], labels[200:]))
+        for scale in (1, 1e6)
+    ]
+    assert errors[0] == errors[1] == pytest.approx(0.24, abs=0.06)
+
+
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=20))
 def test_a_partner_is_another_row_with_the_same_label(labels):
     labels = np.repeat(labels, 2)
@@ -77,8 +98,10 @@ def test_noisy_mnist_is_read_from_the_data_folder_and_split_once(tmp_path, monke
     }
     np.savez(tmp_path / "mnist.npz", **arrays)
     monkeypatch.setenv("VPCCA_DATA", str(tmp_path))
+    assert [len(rows) for rows in MNIST_PARTS] == [50_000, 10_000, 10_000]
+    monkeypatch.setattr("vpcca.datasets.digits.MNIST_PARTS", [rows[::101] for rows in MNIST_PARTS])
     splits = datasets.noisy_mnist()
-    assert [len(split.views) for split in splits] == [50_000, 10_000, 10_000]
+    assert [len(split.views) for split in splits] == [496, 100, 100]
     views, grey = splits.test.views, 20 * splits.test.labels / 255
     np.testing.assert_allclose(views["rotated"][:, 14, 14], grey, atol=1e-5)
     np.testing.assert_allclose(views["noisy"].min((1, 2)), grey, atol=0.02)

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from vpcca.data import Views, ViewSchema
 from vpcca.data.labels import listing, plain
+from vpcca.diagnostics.probes import is_published
 from vpcca.estimators.base import SCORE_DRAWS, MultiViewEstimator
 from vpcca.metrics import cross_view_errors
 from vpcca.model.likelihoods import Categorical
@@ -131,8 +132,8 @@ def was_trained_on(fit: MultiViewEstimator, views: Views) -> bool:
         view = fit.schema_.view(name)
         # Any rows that the user centred have the mean 0, so only other means identify them.
         if len(view.shape) < 2 and (np.abs(view.center) > 1e-3 * view.scale).any():
-            total = sum(batch.views[name].values.double().sum(0) for batch in data.batches(1024))
-            return bool(np.abs(np.asarray(total)).max() < 1e-5 * len(data))
+            total = sum(np.nansum(cells, 0) for cells in data.blocks(name))
+            return bool(np.abs(total).max() < 1e-5 * len(data))
     return False
 
 
@@ -141,7 +142,7 @@ def check_scorable(name: str, fit: Any, views: Views) -> None:
     if not isinstance(fit, MultiViewEstimator):
         raise TypeError(f"{name!r} is a {type(fit).__name__}, not a DeepPCCA or a SparsePCCA.")
     check_is_fitted(fit, msg="%(name)s is not fitted yet: call fit on each estimator first.")
-    if getattr(fit, "published", False):
+    if is_published(fit):
         raise ValueError(
             f"{name!r} is the published model, whose loadings come from each row's own data. It "
             "has no likelihood and predicts no absent view, so it has no held-out score."
@@ -180,8 +181,8 @@ def _check_comparable(
         return
     if names := split(lambda schema: schema.likelihood.discrete):
         discrete = pair[names[0]]
-        cells = discrete.schema_.read(_with_own_covariates(discrete, views)).batches(1024)
-        if any(batch.views[view].values.frac().any() for batch in cells):
+        cells = discrete.schema_.read(_with_own_covariates(discrete, views)).blocks(view)
+        if any((block % 1 > 0).any() for block in cells):
             raise ValueError(
                 f"{names[0]!r} gives the grey values of view {view!r} a Bernoulli likelihood, "
                 f"which is no density there, so it is not comparable with {names[1]!r}.{OTHER_WAY}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,13 @@ from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import connected_components
 from sklearn import metrics
 from sklearn.cluster import SpectralClustering
-from sklearn.neighbors import NearestNeighbors, kneighbors_graph
+from sklearn.neighbors import NearestNeighbors
 from sklearn.svm import SVC
 
-from vpcca.data import Views
+from vpcca.data import Dataset, Views
+from vpcca.data.stored import spans
+from vpcca.data.summary import summarise
+from vpcca.model.batch import rows_per_chunk
 from vpcca.model.likelihoods import Categorical
 
 MAX_NEIGHBOURS = 30
@@ -40,14 +42,20 @@ def linear_svm_error(
 ) -> float:
     """The test error of a one-against-one linear SVM. Each argument is (features, labels).
 
-    The cost C is the best of ``costs`` on ``validation``, or the last without it.
+    The cost C is the best of ``costs`` on ``validation``, or the last without it. Features whose
+    mean variance is over 1 are first shrunk to that, all by one factor: a larger scale acts as a
+    larger cost, at which the solver may take hours.
     """
-    if validation is None:
-        best = SVC(kernel="linear", C=costs[-1]).fit(*train)
-    else:
-        fits = (SVC(kernel="linear", C=cost).fit(*train) for cost in costs)
-        best = max(fits, key=lambda svm: svm.score(*validation))
-    return 1 - float(best.score(*test))
+    shrink = np.sqrt(max(np.asarray(train[0]).var(0, dtype=float).mean(), 1))
+
+    def shrunk(part: Labelled) -> Labelled:
+        return np.asarray(part[0]) / shrink, part[1]
+
+    tried = costs[-1:] if validation is None else costs
+    fits = [SVC(kernel="linear", C=cost).fit(*shrunk(train)) for cost in tried]
+    if validation is not None:
+        fits.sort(key=lambda svm: -svm.score(*shrunk(validation)))
+    return 1 - float(fits[0].score(*shrunk(test)))
 
 
 def spectral_clusters(
@@ -64,17 +72,15 @@ def spectral_clusters(
     and the far ones keep a small clump from taking a cluster of its own. Several values of
     ``n_neighbors`` give the clusters that cut that weighted graph least, which needs no labels.
     """
-    if isinstance(n_neighbors, Integral):
-        graph = kneighbors_graph(features, n_neighbors, metric=metric, include_self=True)
-        return _cut(graph, n_clusters, random_state)
-    graph = _rank_weighted_graph(features, n_clusters, metric)
-    if n_neighbors is None:
-        return _cut(graph, n_clusters, random_state)
-    candidates = (
-        spectral_clusters(features, n_clusters, degree, random_state, metric)
-        for degree in np.ravel(n_neighbors)
-    )
-    return min(candidates, key=lambda clusters: _normalised_cut(graph + graph.T, clusters))
+    degrees = [] if n_neighbors is None else np.ravel(n_neighbors).tolist()
+    search = NearestNeighbors(metric=metric).fit(features)
+    n_ranks = int(np.clip(search.n_samples_fit_ // (2 * n_clusters), 1, MAX_NEIGHBOURS))
+    # The paper's degree counts the row itself.
+    nearest = search.kneighbors(None, max([n_ranks + 1, *degrees]) - 1, return_distance=False)
+    ranked = _graph(nearest, np.arange(1, n_ranks + 1) ** -0.5)
+    graphs = [_graph(nearest, np.ones(degree - 1)) for degree in degrees] or [ranked]
+    candidates = (_cut(graph, n_clusters, random_state) for graph in graphs)
+    return min(candidates, key=lambda clusters: _normalised_cut(ranked + ranked.T, clusters))
 
 
 def matched_accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -111,21 +117,8 @@ def cross_view_errors(fit: Any, views: Any, covariates: Any = None) -> pd.DataFr
     views = Views(views)
     if len(views.names) < 2:
         raise ValueError("Cross-view prediction needs at least two views.")
-    data, errors = fit.schema_.read(views, covariates), {}
-    for name in data.names:
-        view = fit.schema_.view(name)
-        predicted = fit.predict(views.drop(name), name, covariates=covariates)
-        truth = view.restore(np.nan_to_num(cells := data.matrix(name)))
-        truth, predicted = (
-            np.asarray(x).reshape(len(cells), -1)[:, view.modelled] for x in (truth, predicted)
-        )
-        seen = ~np.isnan(cells)
-        if isinstance(view.likelihood, Categorical):
-            wrong = truth != predicted
-        else:
-            wrong = (truth - predicted) ** 2 / _variances(truth, seen, pooled=len(view.shape) > 1)
-        errors[name] = pd.DataFrame(wrong, dtype=float).where(seen).mean(axis=1).to_numpy()
-    return pd.DataFrame(errors, index=data.index)
+    data = fit.schema_.read(views, covariates)
+    return pd.DataFrame({name: _view_errors(fit, data, name) for name in data.names}, data.index)
 
 
 def cross_view_score(fit: Any, views: Any, y: None = None) -> float:
@@ -153,17 +146,34 @@ def _normalised_cut(graph: csr_matrix, clusters: np.ndarray) -> float:
     )
 
 
-def _rank_weighted_graph(features: ArrayLike, n_clusters: int, metric: str) -> csr_matrix:
-    search = NearestNeighbors(metric=metric).fit(features)
-    n_rows = search.n_samples_fit_
-    ranks = np.arange(1, np.clip(n_rows // (2 * n_clusters), 1, MAX_NEIGHBOURS) + 1)
-    graph = search.kneighbors_graph(n_neighbors=len(ranks))
-    graph.data = np.tile(ranks**-0.5, n_rows)  # each row's neighbours come nearest first
-    return graph
+def _graph(nearest: np.ndarray, weights: np.ndarray) -> csr_matrix:
+    """Each row joined to its r-th nearest by the r-th weight."""
+    n_rows, degree = len(nearest), len(weights)
+    edges = np.tile(weights, n_rows), nearest[:, :degree].ravel(), degree * np.arange(n_rows + 1)
+    return csr_matrix(edges, (n_rows, n_rows))
 
 
-def _variances(values: np.ndarray, seen: np.ndarray, pooled: bool) -> np.ndarray:
+def _view_errors(fit: Any, data: Dataset, name: str) -> np.ndarray:
+    """One column of `cross_view_errors`, from a few rows at a time."""
+    view, errors = fit.schema_.view(name), []
+    variances = _variances(data, name)
+    for span in spans(len(data), rows_per_chunk(len(view.modelled))):
+        cells = data.matrix(name, span)
+        truth, predicted = (
+            np.asarray(x).reshape(len(cells), -1)[:, view.modelled]
+            for x in (view.restore(cells), fit.predict(data.subset(span).without(name), name))
+        )
+        if isinstance(view.likelihood, Categorical):
+            wrong = truth != predicted
+        else:
+            wrong = (truth - predicted) ** 2 / variances
+        errors.append(np.ma.array(wrong, float, mask=np.isnan(cells)).mean(1).filled(np.nan))
+    return np.concatenate(errors)
+
+
+def _variances(data: Dataset, name: str) -> np.ndarray:
     """Each column's variance. Pixels, and columns that do not vary here, get the view's mean."""
-    variances = pd.DataFrame(values).where(seen).var(ddof=0).fillna(0).to_numpy()
-    typical = variances.mean() or 1.0
-    return np.where(pooled | (variances <= 1e-12 * np.abs(values).max(0) ** 2), typical, variances)
+    view = data.schema.view(name)
+    summary = summarise(data.blocks(name), len(view.scale))
+    variances = summary.variance * view.scale**2
+    return np.where(summary.varies & (len(view.shape) < 2), variances, variances.mean() or 1.0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vpcca.data.scaled import ScaledView
 from vpcca.data.stored import Rows, positions, spans
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, rows_per_chunk
 
 if TYPE_CHECKING:
     from vpcca.data.schema import Schema
@@ -72,6 +72,11 @@ class Dataset:
             return self._views[view].matrix(rows, dtype)
         shape = len(positions(rows, len(self._design))), len(self.schema.view(view).center)
         return np.full(shape, np.nan, dtype)
+
+    def blocks(self, view: str) -> Iterator[np.ndarray]:
+        """`matrix` of all rows in order, a few at a time."""
+        size = rows_per_chunk(len(self.schema.view(view).center))
+        return (self.matrix(view, span) for span in spans(len(self), size))
 
     def sparse_rows(self, view: str, rows: Any = ALL) -> Any:
         """The modelled columns as CSR, in the user's units. Do not write to it.

@@ -13,6 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 BLOCK_CELLS = 2**19  # few enough that a block and its temporaries stay in the processor's cache
+SPARSEST = 32  # a sparse block has at most this many times the rows, as it may be made dense
 ABSENT = -1
 WORTH_SKIPPING = 8  # a file's rows are read one by one only if they are fewer than one in this many
 
@@ -80,7 +81,7 @@ class StoredView:
         if self.is_sparse:
             values = self.values
             n_cells = values.nnz if sparse.issparse(values) else values.group["data"].shape[0]
-            cells_a_row = n_cells // values.shape[0] + 1
+            cells_a_row = max(n_cells // values.shape[0], self.width // SPARSEST) + 1
         return max(BLOCK_CELLS // cells_a_row, 64)
 
     def take(self, rows: np.ndarray) -> StoredView:
