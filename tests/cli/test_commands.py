@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import vpcca
 from vpcca.cli import main
+from vpcca.cli.outputs import write_table
 
 FIT = "fit rna.csv protein.tsv --out results"
 
@@ -87,6 +89,23 @@ def test_an_h5mu_file_holds_several_views(views, without_report):
     assert run("fit all.h5mu --drop rna:c0 --out results") == 0
     assert list(result("loadings", 2).loc["rna"].index) == ["c1", "c2", "c3", "c4", "c5"]
     assert list(result("variance_explained")) == ["rna", "protein"]
+
+
+def test_arrays_and_sparse_matrices_are_fitted_as_they_lie(views, without_report):
+    cells = views["rna"].to_numpy().clip(0)
+    np.save("mapped.npy", cells[:, :3])
+    sparse.save_npz("thin.npz", sparse.csr_array(cells[:, 3:].T))
+    assert run("fit mapped.npy thin.npz --features-in-rows thin --out results") == 0
+    expected = vpcca.SparsePCCA(random_state=0).fit_transform(np.hsplit(cells, 2))
+    np.testing.assert_allclose(result("factors"), expected, atol=1e-3)
+
+
+def test_a_table_of_numbers_reads_back_as_it_was():
+    labels = pd.MultiIndex.from_tuples([('a,"b"', "nan"), ("two\nlines", "é")], names=["u", "v"])
+    table = pd.DataFrame({"x, y": [1e9 + 0.125, np.nan], "z": [-1e-300, 2.0]}, labels)
+    write_table(table, Path("table.csv"))
+    found = pd.read_csv("table.csv", index_col=[0, 1], keep_default_na=False, na_values=[""])
+    pd.testing.assert_frame_equal(found, table, rtol=1e-13, atol=0)
 
 
 def test_nothing_is_overwritten_unasked(capsys, without_report):

@@ -10,7 +10,7 @@ from vpcca import __version__
 
 FILES = (
     "one view each, named by the file's stem: CSV, TSV or text (also gzipped), .xlsx, .parquet, "
-    ".npy, .h5ad, or an .h5mu of several views. NAME=FILE gives another name"
+    ".npy, a sparse .npz, .h5ad, or an .h5mu of several views. NAME=FILE gives another name"
 )
 EXAMPLES = """examples:
   vpcca fit rna.csv protein.csv --out results

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from vpcca.cli.layout import find_labels
 from vpcca.cli.mistakes import check_across_files, check_columns, check_table
@@ -21,7 +22,7 @@ from vpcca.data.containers import is_anndata
 from vpcca.data.labels import is_default, listing, unknown_view
 
 LARGEST_LOADED = 2**30  # bytes; a larger .h5ad or .h5mu stays on disk and is streamed
-UNREAD = (".xls", ".xlsb", ".ods", ".npz", ".rds", ".rdata", ".rda", ".h5", ".mtx", ".zip", ".json")
+UNREAD = (".xls", ".xlsb", ".ods", ".rds", ".rdata", ".rda", ".h5", ".mtx", ".zip", ".json")
 
 
 def read_views(
@@ -85,6 +86,8 @@ def _read(source: Source, text_allowed: bool) -> Any:
         raise ValueError(f"{source.suffix} files are not read. Save it as CSV, .xlsx or Parquet.")
     if source.suffix == ".npy":
         return np.lib.format.open_memmap(path, mode="r")
+    if source.suffix == ".npz":
+        return sparse.load_npz(path)
     if source.suffix == ".h5ad":
         return _single_cell("anndata").read_h5ad(path, backed=_backing(path))
     if source.suffix in (".parquet", ".pq"):
@@ -117,7 +120,7 @@ def _backing(path: Path) -> str | None:
 
 def _drop(data: Any, source: Source) -> tuple[Any, set[str]]:
     """The data without the rows and columns to drop, and the names of those that it had."""
-    if isinstance(data, np.ndarray) or not source.drop:
+    if isinstance(data, np.ndarray) or sparse.issparse(data) or not source.drop:
         return data, set()
     axes = (data.obs_names, data.var_names) if is_anndata(data) else data.axes
     rows, columns = (~labels.isin(source.drop) for labels in axes)

@@ -106,6 +106,8 @@ def _ask_layout(*sources: Source) -> str:
 
 def _overlap(labels: pd.Index, others: pd.Index) -> float:
     """The share of the smaller set that is also in the larger, however it is spelled."""
+    if len(labels) and labels.equals(others):
+        return 1.0
     first, second = set(map(_loosely, labels)), set(map(_loosely, others))
     return len(first & second) / max(min(len(first), len(second)), 1)
 

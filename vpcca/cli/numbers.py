@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import repeat
 
 import numpy as np
 
@@ -32,8 +33,8 @@ class CellParser:
 
     def __init__(self, decimal: str, missing: Iterable[str] = ()) -> None:
         self.decimal, self.thousands = decimal, "," if decimal == "." else "."
-        self.missing = {*MISSING, *missing}
-        self.words = WORDS | dict.fromkeys(map(str.lower, self.missing), math.nan)
+        self.as_nan = dict.fromkeys([*MISSING, *missing], "nan")
+        self.words = WORDS | dict.fromkeys(map(str.lower, self.as_nan), math.nan)
         self.to_python = str.maketrans(
             {decimal: ".", "\u2212": "-"} | dict.fromkeys(self.thousands + SPACERS)
         )
@@ -52,10 +53,10 @@ class CellParser:
         # `float` is several times as fast as `cell`, but would read 1_1 as 11.
         if self.thousands not in joined and "_" not in joined:
             with suppress(ValueError):
-                missing, decimal = self.missing, self.decimal
-                return np.array(
-                    [math.nan if c in missing else float(c.replace(decimal, ".")) for c in cells]
-                )
+                texts = map(self.as_nan.get, cells, cells)
+                if self.decimal != ".":
+                    texts = map(str.replace, texts, repeat(self.decimal), repeat("."))
+                return np.fromiter(map(float, texts), float, len(cells))
         values = [self.cell(text) for text in cells]
         return np.array(values, object if str in set(map(type, values)) else float)
 

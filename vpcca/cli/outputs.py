@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import csv
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from vpcca.cli.numbers import is_number
@@ -31,10 +34,23 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     """Write a CSV file, whole or not at all."""
     table = table.rename(index=as_text, columns=as_text)
     table.index.names = [as_text(name) for name in table.index.names]
-    if not all(dtype.kind in "biuf" for dtype in table.dtypes):
-        table = table.map(as_text)
     with replacing(path) as partial:
-        table.to_csv(partial)
+        if all(dtype.kind == "f" for dtype in table.dtypes):
+            _write_numbers(table, partial)
+        else:
+            table.map(as_text).to_csv(partial)
+
+
+def _write_numbers(table: pd.DataFrame, path: Path) -> None:
+    """Formatting a row at once is several times as fast as `to_csv`, which goes cell by cell."""
+    values = table.to_numpy()
+    template = ",".join(["%.8g" if values.dtype == np.float32 else "%.14g"] * values.shape[1])
+    table.iloc[:0].to_csv(path)
+    with path.open("a", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator=os.linesep).writerows(
+            [*labels, *(template % tuple(row.tolist())).replace("nan", "").split(",")]
+            for labels, row in zip(table.index.to_frame().to_numpy(), values, strict=True)
+        )
 
 
 def as_text(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import pandas as pd
@@ -28,11 +28,12 @@ def read_table(source: Source, text_allowed: bool) -> pd.DataFrame:
     if not top:
         raise ValueError("it has no rows of data.")
     label, skipped = find_labels(names, lambda i: [row.cells[i].strip() for row in top], source)
-    columns = [i for i in range(len(names)) if i != label and i not in skipped]
+    is_data = [i != label and i not in skipped for i in range(len(names))]
+    columns = list(compress(range(len(names)), is_data))
 
     def data_cells() -> Iterator[Record]:
         for line, cells in _body(records, header_line, len(names), source):
-            yield Record(line, [cells[i] for i in columns])
+            yield Record(line, list(compress(cells, is_data)))
 
     parser = CellParser(
         find_decimal(data_cells(), source, records.point_is_decimal), source.missing
@@ -47,7 +48,7 @@ def read_table(source: Source, text_allowed: bool) -> pd.DataFrame:
         cells = cells.copy()
         for i in columns if labels[-1] in source.drop else dropped:
             cells[i] = ""
-        rows.append(parser.row([cells[i] for i in columns]))
+        rows.append(parser.row(list(compress(cells, is_data))))
         if rows[-1].dtype == object and not text_allowed:
             raise ValueError(_text_in(rows[-1], line, headings, labels[-1], source))
     index = None if label is None else pd.Index(labels, name=names[label] or None)
