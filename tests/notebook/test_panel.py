@@ -1,4 +1,5 @@
 import os
+import pickle
 import time
 
 import numpy as np
@@ -6,10 +7,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy.sparse import csr_matrix
 
 import vpcca
 from vpcca import DeepPCCA, SparsePCCA, Views, explore
-from vpcca.panel import cards
+from vpcca.panel import cards, sending
 from vpcca.panel.families import Choice, sites_of
 from vpcca.panel.worker import Job
 
@@ -35,6 +37,19 @@ def deep(split):
 @pytest.fixture(scope="module")
 def sparse(split):
     return SparsePCCA(**QUIET).fit(split[0])
+
+
+def test_data_on_disk_reaches_the_worker_by_name(tmp_path):
+    anndata = pytest.importorskip("anndata")
+    cells = np.random.default_rng(0).normal(size=(100, 400))
+    np.save(tmp_path / "x.npy", cells)
+    anndata.AnnData(csr_matrix(cells[:, 7::2])).write_h5ad(tmp_path / "x.h5ad")
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")[:, 7:][:, ::2]
+    views = Views([mapped, anndata.read_h5ad(tmp_path / "x.h5ad", backed="r")])[10:]
+    request = sending.dumps(views)
+    assert len(request) < mapped.nbytes / 10
+    for view in pickle.loads(request).stored.values():
+        np.testing.assert_array_equal(view.cells(slice(None)), cells[10:, 7::2])
 
 
 def test_the_code_makes_the_chosen_fit_and_the_scores_are_those_of_compare(deep, split):

@@ -21,6 +21,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from vpcca.panel import sending
+
 Report = Callable[[str, float], None]  # what is being done, and the share of it that is done
 
 
@@ -39,7 +41,7 @@ class Job:
 
     def call(self, task: Callable[..., Any], *arguments: Any) -> Any:
         """``task(report, *arguments)``. Its errors come back as `RuntimeError`."""
-        request = cloudpickle.dumps((task, arguments))
+        request = sending.dumps((task, arguments))
         with self._lock:
             if self._stopped:
                 raise Stopped
