@@ -11,7 +11,7 @@ import vpcca
 from vpcca.estimators.identity import Identity
 from vpcca.inference.checkpoints import Checkpoints, State
 from vpcca.model import ranks
-from vpcca.saving.files import replacing
+from vpcca.saving.files import replacing, require_folder
 
 
 def open_checkpoints(
@@ -19,8 +19,7 @@ def open_checkpoints(
 ) -> tuple[Checkpoints, int]:
     """The checkpoints at ``path``, which may be none so far, and the seed of their fit."""
     path = Path(path).expanduser()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
+    require_folder(path)
     earlier, seed = _read(path, identity) if path.exists() else ([], seed)
     if len(set(ranks.of_all(len(earlier)))) > 1:
         raise ValueError(f"The processes find different checkpoints at {path}. Use a shared disk.")

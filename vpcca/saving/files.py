@@ -20,12 +20,16 @@ from torch import Tensor
 FORMAT, VERSION = "vpcca", 1
 
 
+def require_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file that takes the place of ``path`` once the block ends without error."""
     path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
+    require_folder(path)
     partial = path.with_name(f".vpcca-{secrets.token_hex(6)}.partial")
     try:
         partial.touch()
