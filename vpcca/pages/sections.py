@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from vpcca import plots
@@ -100,7 +101,8 @@ def _section(title: str, guidance: str, drawn: Iterable[Axes]) -> list[Html]:
 
 def _image(ax: Axes) -> Html:
     figure, png = cast(Figure, ax.figure), io.BytesIO()
-    figure.savefig(png, format="png", dpi=DPI)
+    figure.set_dpi(DPI)
+    FigureCanvasAgg(figure).print_png(png)  # `savefig` would draw it twice
     return tag(
         "img",
         src=f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}",
