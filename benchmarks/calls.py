@@ -4,6 +4,7 @@ python benchmarks/calls.py [--models sparse deep] [--kinds dense sparse incomple
 """
 
 import argparse
+import ctypes
 import math
 import multiprocessing
 import os
@@ -38,7 +39,7 @@ NOISE_SECONDS = 0.02
 NOT_AFTER_FIT = ("fit", "with_priors, fit", "vpcca fit", "vpcca transform", "vpcca predict")
 
 METHOD = """Default settings, on float32 views of 100 and 50 columns, a fresh process for each size.
-A cell is seconds by the clock, and peak MB above the imports and the data (for a command, in all).
+A cell is seconds by the clock, and the peak MB that the call adds (for a command, in all).
 predict and predict_interval give the second view from the first. Draws are {draws} a row.
 The commands read CSV files of dense tables, up to {command_rows:,} rows.
 A call after the fit is left out (–) if, by its time on fewer rows, it would take over {limit:g} s.
@@ -52,6 +53,13 @@ class Cost(NamedTuple):
 
 def megabytes(field):
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def restart_peak():
+    """Hand freed memory back, restart the high-water mark, and give the MB that are in use."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
 
 
 def public_calls(estimator, views, folder):
@@ -81,15 +89,13 @@ def measure_calls(model, kind, n_rows, left_out, folder):
     warnings.simplefilter("ignore")
     estimator = getattr(vpcca, MODELS[model])(progress=False, random_state=0)
     views, costs = KINDS[kind](n_rows, WIDTHS), {}
-    resting = megabytes("VmRSS")
     for name, call in public_calls(estimator, views, folder).items():
         if name in left_out:
             continue
-        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-        began = time.perf_counter()
+        resting, began = restart_peak(), time.perf_counter()
         try:
             call()
-            costs[name] = Cost(time.perf_counter() - began, max(megabytes("VmHWM") - resting, 0))
+            costs[name] = Cost(time.perf_counter() - began, megabytes("VmHWM") - resting)
         except ValueError as error:
             if "would take" not in str(error):
                 raise
