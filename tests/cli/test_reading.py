@@ -86,6 +86,12 @@ def test_other_formats_give_the_clean_table():
     np.testing.assert_array_equal(views["f"], CLEAN)
 
 
+@pytest.mark.parametrize("label", ["s1", "5\u00b5M", "a\u2212b", "\u00b1\u2264\u2192", "\u03b1"])
+def test_utf_8_with_few_symbols_is_not_taken_for_another_encoding(label):
+    table = read("a.csv", a=f"sample,CD3,CD4\n{label},0.5,1234.5\ns2,\u22121.25,2.75\n")["a"]
+    assert table["CD3"].to_dict() == {label: 0.5, "s2": -1.25}
+
+
 OTHER = "sample,x\ns1,0.5\ns2,0.25\n"
 
 

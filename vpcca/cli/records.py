@@ -64,7 +64,9 @@ def _read_text(source: Source) -> TextRecords:
     if source.path.suffix.lower() == ".gz":
         raw = gzip.decompress(raw)
     encodings = [source.encoding] if source.encoding else ENCODINGS
-    text = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=10).best()
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=10)
+    # Bytes are hardly ever valid UTF-8 by chance, however odd its symbols look to the detector.
+    text = max(readings, key=lambda reading: reading.encoding == "utf_8", default=None)
     if text is None or "\0" in str(text):
         raise ValueError(
             "it is not text in a known encoding. Save it as CSV or .xlsx, or give "
