@@ -103,6 +103,20 @@ def test_sparse_rows_are_the_modelled_columns_as_given(container, tmp_path):
     assert data.sparse_rows("dense") is None
 
 
+@pytest.mark.parametrize("container", ["backed dense", "backed csr"])
+def test_a_slice_of_a_backed_file_stays_on_disk(container, tmp_path):
+    cells = counts_with_holes()
+    part = CONTAINERS[container](cells, tmp_path)[np.arange(150) >= 100, ["4", "1"]]
+    other = pd.DataFrame({"y": np.arange(110.0)}, [str(row) for row in range(110)])
+    views = Views({"other": other, "x": part})
+    assert views.stored["x"].values.shape == cells.shape
+    assert list(views.stored["x"].columns) == ["4", "1"]
+    expected = np.where(np.arange(150)[:, None] >= 100, cells[:, [4, 1]], np.nan)
+    data = Schema.learn(views, likelihoods={"x": "poisson"}).read(views)
+    np.testing.assert_array_equal(data.matrix("x"), expected)
+    assert len(Views({"x": part}, covariates=np.arange(50)).covariates) == 50
+
+
 @pytest.mark.parametrize("offset", [0, 30, 1e6])
 @pytest.mark.parametrize("scale", [1e-40, 1, 1e31])
 def test_streamed_float32_is_scaled_as_well_as_float64(offset, scale, monkeypatch):

@@ -101,7 +101,7 @@ def _read(arguments: Namespace, likelihoods: Mapping[str, Likelihood], schema: A
     categorical = [name for name, kind in likelihoods.items() if isinstance(kind, Categorical)]
     views = read_views(arguments, categorical, schema)
     for name, view in views.stored.items():
-        _tell(arguments, f"{name}: {view.values.shape[0]:,} samples, {view.width:,} features")
+        _tell(arguments, f"{name}: {view.n_held:,} samples, {view.width:,} features")
     index = views.index
     matched = "position" if index is None or is_default(index) else f"label ({listing(index, 2)})"
     _tell(arguments, f"{len(views):,} samples in all, matched by {matched}")

@@ -126,7 +126,7 @@ def _drop(data: Any, source: Source) -> tuple[Any, set[str]]:
     rows, columns = (~labels.isin(source.drop) for labels in axes)
     dropped = {*axes[0][~rows], *axes[1][~columns]}
     if dropped:
-        data = data[rows, columns].to_memory() if is_anndata(data) else data.loc[rows, columns]
+        data = data[rows, columns] if is_anndata(data) else data.loc[rows, columns]
     return data, dropped
 
 

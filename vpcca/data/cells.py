@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
+from torch.distributions import constraints
 
 from vpcca.data.labels import plain
 from vpcca.data.stored import StoredView
@@ -48,15 +49,21 @@ def checked_numbers(block: Any, view: StoredView, likelihood: Likelihood) -> Any
     if not likelihood.continuous:
         if sparse.issparse(block) and not likelihood.support.check(torch.zeros(())):
             block = cells = block.toarray()
-        values = torch.from_numpy(cells.astype(np.float64))
-        if (outside := ~(likelihood.support.check(values) | values.isnan())).any():
+        if (outside := _outside(cells, likelihood.support)).any():
             name, allowed = type(likelihood).__name__, _describe(likelihood.support)
-            refuse(view, block, outside.numpy(), f"but the {name} likelihood takes {allowed}")
+            refuse(view, block, outside, f"but the {name} likelihood takes {allowed}")
     return block
 
 
+def _outside(cells: np.ndarray, support: Any) -> np.ndarray:
+    """Which observed cells the support rules out."""
+    if support is constraints.nonnegative_integer:  # torch's own test is ten times as slow
+        return (cells < 0) | (np.floor(cells) < cells)
+    values = torch.from_numpy(cells.astype(np.float64))
+    return ~(support.check(values) | values.isnan()).numpy()
+
+
 def _describe(support: Any) -> str:
-    constraints = torch.distributions.constraints
     words = {
         constraints.nonnegative_integer: "counts, which are whole and not negative",
         constraints.unit_interval: "values from 0 to 1",

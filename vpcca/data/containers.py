@@ -39,12 +39,13 @@ def store(name: str, data: Any) -> StoredView:
     elif isinstance(data, pd.Series):
         view = StoredView(name, _table_values(data.to_frame())[:, 0], data.index, None, data)
     elif is_anndata(data):
-        view = StoredView(name, _array_values(data.X, owner), data.obs_names, gene_names(data))
+        view = _store_anndata(name, data, owner)
     else:
         view = StoredView(name, _array_values(data, owner))
-    if 0 in view.values.shape or len(view.values.shape) > 4:
+    shape = len(view), *view.shape
+    if 0 in shape or len(shape) > 4:
         raise ValueError(
-            f"{owner} has shape {view.values.shape}. A view has at least one cell, and is shaped "
+            f"{owner} has shape {shape}. A view has at least one cell, and is shaped "
             "(rows, features), (rows, height, width) or (rows, channels, height, width)."
         )
     if view.index is not None:
@@ -52,6 +53,17 @@ def store(name: str, data: Any) -> StoredView:
     if view.columns is not None:
         require_unique(view.columns, owner, "column name")
     return view
+
+
+def _store_anndata(name: str, adata: Any, owner: str) -> StoredView:
+    labels = adata.obs_names, gene_names(adata)
+    if not (adata.isbacked and adata.is_view):
+        return StoredView(name, _array_values(adata.X, owner), *labels)
+    # The X of a slice of a backed AnnData would read all of the slice.
+    values = _array_values(adata._adata_ref.X, owner)
+    n_rows, width = values.shape
+    rows, kept = np.arange(n_rows)[adata._oidx], np.arange(width)[adata._vidx]
+    return StoredView(name, values, *labels, rows=rows, kept=kept)
 
 
 def _table_values(table: pd.DataFrame) -> Any:

@@ -44,6 +44,7 @@ class StoredView:
     """The user's ``values``, untouched, and which of their rows each aligned row is.
 
     ``rows`` is None when the two are the same, and holds ABSENT where the view lacks a row.
+    ``kept`` is which columns of a file are the view's, or None for all.
     """
 
     name: str
@@ -52,14 +53,20 @@ class StoredView:
     columns: pd.Index | None = None
     table: pd.DataFrame | pd.Series | None = None
     rows: np.ndarray | None = None
+    kept: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self.values.shape[0] if self.rows is None else len(self.rows)
 
     @property
+    def n_held(self) -> int:
+        """How many of the aligned rows the view has."""
+        return len(self) if self.rows is None else int(np.count_nonzero(self.rows != ABSENT))
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one row."""
-        return tuple(self.values.shape[1:])
+        return tuple(self.values.shape[1:]) if self.kept is None else self.kept.shape
 
     @property
     def width(self) -> int:
@@ -77,15 +84,17 @@ class StoredView:
     @cached_property
     def block_rows(self) -> int:
         """How many rows to read at once."""
-        cells_a_row = self.width
+        values = self.values
+        cells_a_row = math.prod(values.shape[1:])
         if self.is_sparse:
-            values = self.values
             n_cells = values.nnz if sparse.issparse(values) else values.group["data"].shape[0]
-            cells_a_row = max(n_cells // values.shape[0], self.width // SPARSEST) + 1
+            cells_a_row = max(n_cells // values.shape[0], cells_a_row // SPARSEST) + 1
         return max(BLOCK_CELLS // cells_a_row, 64)
 
     def take(self, rows: np.ndarray) -> StoredView:
-        return replace(self, rows=rows if self.rows is None else self.rows[rows])
+        if self.rows is not None:
+            rows = np.where(rows == ABSENT, ABSENT, self.rows[rows])
+        return replace(self, rows=rows)
 
     def read(self, rows: Rows) -> tuple[Any, np.ndarray | None]:
         """Those of ``rows`` that the view has, flat and dense or CSR, and which (None for all)."""
@@ -135,6 +144,8 @@ class StoredView:
         else:  # HDF5 takes rows only once each and in order
             ordered, back = np.unique(rows, return_inverse=True)
             block = self.values[ordered][back]
+        if self.kept is not None:
+            block = block[:, self.kept]
         if not sparse.issparse(block):
             return np.asarray(block).reshape(-1, self.width)
         block = block.tocsr()

@@ -47,9 +47,9 @@ class Views:
             vars(self).update(vars(data))
         else:
             views = [store(name, view) for name, view in _by_name(data).items()]
-            views, self.index = align_views(views, data.obs_names if is_mudata(data) else None)
-            self.stored = {view.name: view for view in views}
-            self._reordered = any(view.rows is not None for view in views)
+            aligned, self.index = align_views(views, data.obs_names if is_mudata(data) else None)
+            self.stored = {view.name: view for view in aligned}
+            self._reordered = aligned != views
             self.covariates = None
         if covariates is not None:
             self.covariates = align_covariates(covariates, len(self), self.index, self._reordered)
