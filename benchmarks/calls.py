@@ -42,6 +42,7 @@ METHOD = """Default settings, on float32 views of 100 and 50 columns, a fresh pr
 A cell is seconds by the clock, and the peak MB that the call adds (for a command, in all).
 predict and predict_interval give the second view from the first. Draws are {draws} a row.
 The commands read CSV files of dense tables, up to {command_rows:,} rows.
+`vpcca fit` includes the report, and trains the deep model for one epoch only.
 A call after the fit is left out (–) if, by its time on fewer rows, it would take over {limit:g} s.
 The ratio is the largest for ten times the rows, with times under {noise} s counted as that."""
 
@@ -112,7 +113,7 @@ def write_tables(n_rows, folder):
 def measure_commands(model, n_rows, folder):
     in_fresh_process(write_tables, n_rows, folder)
     commands = {
-        "fit": f"a.csv b.csv --model {model}",
+        "fit": f"a.csv b.csv --model {model}" + " --epochs 1" * (model == "deep"),
         "transform": "out/fit.vpcca a.csv b.csv",
         "predict": "out/fit.vpcca a.csv --view b",
     }
