@@ -72,6 +72,7 @@ def _merge(a: Summary, b: Summary) -> Summary:
 
 def _of_dense(block: np.ndarray) -> Summary:
     low, high = (extreme.reduce(block).astype(np.float64) for extreme in (np.fmin, np.fmax))
+    whole = _is_whole(block[0]) and _is_whole(block)
     holes = np.isnan(block)
     n = len(block) - (holes.sum(0, np.int32) if holes.any() else np.zeros(len(low), np.int32))
     # Heights above the lowest cell keep their digits, and fmax makes a hole's height 0.
@@ -82,7 +83,7 @@ def _of_dense(block: np.ndarray) -> Summary:
     total = heights.sum(0)
     mean = total / np.maximum(n, 1)
     scatter = np.einsum("ij,ij->j", heights, heights) - total * mean
-    return Summary(n, floor + mean, scatter, low, high, _is_whole(floor) and _is_whole(heights))
+    return Summary(n, floor + mean, scatter, low, high, whole)
 
 
 def _of_sparse(block: Any) -> Summary:
@@ -101,4 +102,4 @@ def _of_sparse(block: Any) -> Summary:
 
 
 def _is_whole(cells: np.ndarray) -> bool:
-    return bool((cells == np.rint(cells)).all())
+    return cells.dtype.kind != "f" or not (np.floor(cells) < cells).any()
