@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from vpcca.guides import agreement
-from vpcca.guides.cca import lemma_1, theorem_1, variance_of_sum
+from vpcca.guides.cca import lemma_1, lemma_1_without_each, theorem_1, variance_of_sum
 
 seeds, view_counts = st.integers(0, 10_000), st.integers(1, 5)
 
@@ -31,12 +31,22 @@ def test_lemma_1_minimises_equation_7(seed, n_views):
     np.testing.assert_allclose(found, minimize(equation_7, np.zeros(3), tol=1e-10).x, atol=1e-4)
 
 
+@given(seeds, view_counts)
+def test_leaving_each_view_out_is_lemma_1_of_the_others(seed, n_views):
+    rng = np.random.default_rng(seed)
+    views = [uniform(rng, low, 3, n_views, 3) for low in (-3, 0, 0.1)]
+    means, variances = lemma_1_without_each(*views)
+    for m in range(n_views):
+        others = (part[torch.arange(n_views) != m] for part in views)
+        torch.testing.assert_close((means[m], variances[m]), lemma_1(*others))
+
+
 @given(seeds, st.integers(2, 5))
 def test_theorem_1_gives_the_variances_and_the_correlation(seed, n_views):
     rng = np.random.default_rng(seed)
     scale, p = uniform(rng, 0.1, 3, n_views, 1), uniform(rng, 0, 1, 1)
     loading, residual = theorem_1(scale, p)
-    covariance = loading @ loading.T + residual[:, 0].diag()
+    covariance = loading @ loading.T + residual[:, 0].diag() ** 2
     correlation = p + (1 - p) * torch.eye(n_views)
     torch.testing.assert_close(covariance, scale * correlation * scale.T)
     weight = uniform(rng, -2, 2, n_views, 1)

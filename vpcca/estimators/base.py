@@ -19,7 +19,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from vpcca.estimators import labelled
-from vpcca.estimators.checks import check_by_name, check_count, check_draws_fit, check_level
+from vpcca.estimators.checks import (
+    check_by_name,
+    check_cells_fit,
+    check_count,
+    check_draws_fit,
+    check_level,
+)
 from vpcca.estimators.engine import Engine
 from vpcca.inference.monitor import Callback, Monitor
 from vpcca.inference.runtime import RandomState, as_seed, isolated, join_processes
@@ -96,29 +102,33 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         Every cell given is used. So leave ``view`` out of ``views`` to predict it from the others,
         and leave it in to reconstruct it. A categorical view gives its most probable labels.
         """
-        data = self._read(views, covariates)
+        rows = self._given(views, covariates)
+        check_cells_fit(len(rows), self._n_columns(view))
+        data = self._read(rows)
         return data.label(view, self._predicted(data, view))
 
     def predict_interval(
         self, views: Any, view: str, level: float = 0.9, covariates: Any = None
     ) -> tuple[Any, Any]:
         """The lower and upper ends of each cell's central predictive interval, noise included."""
-        data = self._read(views, covariates)
-        target = self.schema_.view(view)
+        rows = self._given(views, covariates)
+        check_cells_fit(len(rows), 2 * self._n_columns(view))
         check_level(level)
-        if isinstance(target.likelihood, Categorical):
+        if isinstance(self.schema_.view(view).likelihood, Categorical):
             raise ValueError(f"View {view!r} holds labels, which have no order and no interval.")
-        n_draws = max(INTERVAL_DRAWS, int(8 / (1 - level)))
-        ends = self._by_rows(
-            data, lambda batch: self._interval(batch, view, level, n_draws).movedim(0, 1), n_draws
-        )
-        lower, upper = (data.label(view, target.restore(ends[:, end])) for end in (0, 1))
-        return lower, upper
+        data = self._read(rows)
+        ends = self._intervals(data, view, level, max(INTERVAL_DRAWS, int(8 / (1 - level))))
+        return data.label(view, ends[:, 0]), data.label(view, ends[:, 1])
 
     def impute(self, views: Any, covariates: Any = None) -> dict[str, Any]:
         """Every view, with missing cells predicted and observed cells unchanged."""
-        data = self._read(views, covariates)
-        return {view: data.fill(view, self._predicted(data, view)) for view in self.schema_.views}
+        rows = self._given(views, covariates)
+        check_cells_fit(len(rows), self._n_columns())
+        data = self._read(rows)
+        return {
+            view: data.fill(view, self._predicted(data, view, holes_only=True))
+            for view in self.schema_.views
+        }
 
     def score_samples(
         self, views: Any, covariates: Any = None, n_draws: int = SCORE_DRAWS
@@ -149,8 +159,9 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         random_state: RandomState = None,
     ) -> xr.Dataset:
         """Posterior draws of every latent site, with dimensions (chain, draw, ...)."""
-        data = self._read(views, covariates)
-        check_draws_fit(n_draws, len(data), self._latent_width())
+        rows = self._given(views, covariates)
+        check_draws_fit(n_draws, len(rows), 4 * self._latent_width())
+        data = self._read(rows)
         with self._drawing(random_state):
             return labelled.sites(self._posterior(data, n_draws), self._site_axes, data)
 
@@ -166,9 +177,11 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
 
         Without ``noise``, each draw is the likelihood's mean: a clean image, or an expected count.
         """
-        data = self._read(views, covariates)
+        rows = self._given(views, covariates)
+        check_draws_fit(n_draws, len(rows), 8 * self._n_columns())
+        data = self._read(rows)
         with self._drawing(random_state):
-            return labelled.cells(self._draw_cells(data, n_draws, noise), self.schema_, data)
+            return labelled.cells(self._draw_cells(data, n_draws, noise), data)
 
     def sample(
         self, n_rows: int = 1, covariates: Any = None, random_state: RandomState = None
@@ -176,11 +189,11 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         """New rows from the generative model. Covariates are at their mean unless given."""
         check_is_fitted(self)
         check_count("n_rows", n_rows)
+        check_cells_fit(n_rows, self._n_columns())
         data = self.schema_.blank(n_rows, covariates)
         with self._drawing(random_state):
             cells = self._draw_cells(data, 1)
-        views = self.schema_.views
-        return {view: data.label(view, views[view].restore(cells[view][0])) for view in views}
+        return {view: data.label(view, drawn) for view, (drawn,) in cells.items()}
 
     def sample_prior(
         self,
@@ -197,8 +210,9 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         fit = self
         if not self.__sklearn_is_fitted__():
             fit = self._with_programs(*self.build(views, covariates))
-        data = fit._read(views, covariates)
-        check_draws_fit(n_draws, len(data), fit._n_cells() + fit._latent_width())
+        rows = fit._given(views, covariates)
+        check_draws_fit(n_draws, len(rows), 8 * (fit._n_columns() + fit._latent_width()))
+        data = fit._read(rows)
         with fit._drawing(random_state):
             batch = Batch({}, data.batch().covariates).to(fit._device)
             traces = (poutine.trace(fit.model_).get_trace(batch) for _ in range(n_draws))

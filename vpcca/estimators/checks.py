@@ -45,13 +45,27 @@ def check_level(level: Any) -> None:
         raise ValueError(f"level must be above 0 and at most {MAX_LEVEL}, not {level!r}.")
 
 
-def check_draws_fit(n_draws: int, n_rows: int, width: int) -> None:
-    """Refuse, before any work, draws that would take more than `MAX_DRAW_BYTES`."""
+def check_draws_fit(n_draws: int, n_rows: int, bytes_a_row: int) -> None:
     check_count("n_draws", n_draws)
-    size = 4 * n_draws * n_rows * width
-    if size > MAX_DRAW_BYTES:
+    _check_size(
+        f"{n_draws:,} draws of {n_rows:,} rows",
+        n_draws * n_rows * bytes_a_row,
+        "Ask for fewer draws, pass the rows in parts, or use transform, predict or "
+        "predict_interval, which keep no draws.",
+    )
+
+
+def check_cells_fit(n_rows: int, width: int) -> None:
+    _check_size(
+        f"A result of {n_rows:,} × {width:,} cells",
+        8 * n_rows * width,
+        "Pass the rows in parts, such as Views(views)[:10_000].",
+    )
+
+
+def _check_size(request: str, n_bytes: int, way_round: str) -> None:
+    if n_bytes > MAX_DRAW_BYTES:
         raise ValueError(
-            f"{n_draws:,} draws of {n_rows:,} rows would take {size / 2**30:,.1f} GiB, and the "
-            f"limit is {MAX_DRAW_BYTES // 2**30} GiB. Ask for fewer draws, pass the rows in "
-            "parts, or use transform, predict or predict_interval, which keep no draws."
+            f"{request} would take {n_bytes / 2**30:,.1f} GiB, and the limit is "
+            f"{MAX_DRAW_BYTES // 2**30} GiB. {way_round}"
         )

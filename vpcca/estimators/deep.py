@@ -20,7 +20,8 @@ from vpcca.estimators.deep_build import assemble, check_augment, choose_n_shared
 from vpcca.estimators.deep_fit import fit_guide, started
 from vpcca.estimators.engine import Forecaster
 from vpcca.guides.shared import NormalMixture
-from vpcca.inference.draws import Forecast
+from vpcca.inference import normal_forecast
+from vpcca.inference.draws import Forecast, joined
 from vpcca.inference.latents import log_evidence, posterior_draws
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device, isolated
@@ -206,12 +207,9 @@ class DeepPCCA(MultiViewEstimator):
         return self.guide_.shared(self.guide_.encode(batch)).mean
 
     def _posterior(self, data: Dataset, n_draws: int) -> dict[str, Tensor]:
-        parts = []
-        for batch in data.batches(2048):
-            encoding = self.guide_.encode(batch.to(self._device))
-            latents = posterior_draws(self.guide_, encoding, n_draws, signs=None)
-            parts.append({site: value.cpu() for site, value in latents.items()})
-        draws = {site: torch.cat([part.pop(site) for part in parts], 1) for site in list(parts[0])}
+        encodings = map(self.guide_.encode, self._chunks(data, n_draws))
+        parts = (posterior_draws(self.guide_, each, n_draws, signs=None) for each in encodings)
+        draws = {site: torch.from_numpy(x) for site, x in joined(parts, len(data), axis=1).items()}
         for hyper_guide in self.guide_.hyper:
             draws |= {site: q.sample((n_draws,)) for site, q in hyper_guide.posteriors().items()}
         return {site: value[None] for site, value in draws.items()}
@@ -227,7 +225,7 @@ class DeepPCCA(MultiViewEstimator):
         def forecast(batch: Batch, views: Sequence[str]) -> dict[str, Forecast]:
             encoding = guide.encode(batch)
             signs = torch.ones_like(encoding.mean[:, 0]) if common else None
-            latents = posterior_draws(guide, encoding, n_draws, signs)
+            latents = posterior_draws(guide, encoding, n_draws, signs, views=views)
             forecasts = {}
             for view in views:
                 if self.published and not torch.as_tensor(batch.present(view)).all():
@@ -241,6 +239,21 @@ class DeepPCCA(MultiViewEstimator):
             return forecasts
 
         return forecast
+
+    def _mean(self, batch: Batch, view: str) -> Tensor:
+        if self._is_normal(view):
+            return normal_forecast.mean(self.guide_, batch, view)
+        return super()._mean(batch, view)
+
+    def _intervals(self, data: Dataset, view: str, level: float, n_draws: int) -> np.ndarray:
+        with self._drawing(0):
+            quick = self._is_normal(view) and normal_forecast.Intervals(self.guide_, view, level)
+            if quick and quick.are_right(n_draws):
+                return self._ends(data, view, quick, normal_forecast.N_DRAWS)
+        return super()._intervals(data, view, level, n_draws)
+
+    def _is_normal(self, view: str) -> bool:
+        return not self.published and normal_forecast.applies(self.guide_, view)
 
     def _log_evidence(self, batch: Batch, n_draws: int) -> Tensor:
         if self.published:

@@ -18,12 +18,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from vpcca.data import Dataset, Schema
+from vpcca.data import Dataset, Schema, Views
 from vpcca.estimators import labelled
-from vpcca.estimators.checks import check_draws_fit
 from vpcca.estimators.identity import identify
 from vpcca.inference.checkpoints import Checkpoints
-from vpcca.inference.draws import Forecast, central_interval
+from vpcca.inference.draws import Forecast, central_interval, joined
 from vpcca.inference.monitor import Monitor, progress_bar
 from vpcca.inference.runtime import RandomState, as_seed, choose_device, isolated
 from vpcca.model import ranks
@@ -142,9 +141,18 @@ class Engine(BaseEstimator, ABC):
     def _device(self) -> torch.device:
         return getattr(self.model_, "device", None) or choose_device(self.device)
 
-    def _read(self, views: Any, covariates: Any) -> Dataset:
+    def _given(self, views: Any, covariates: Any) -> Views | Dataset:
+        """The rows, aligned and with no cell read, so that too many can be refused at once."""
         check_is_fitted(self)
-        return self.schema_.read(views, covariates)
+        return views if isinstance(views, Dataset) else Views(views, covariates)
+
+    def _read(self, views: Any, covariates: Any = None) -> Dataset:
+        rows = self._given(views, covariates)
+        return self.schema_.read(rows)
+
+    def _n_columns(self, *views: str) -> int:
+        """How many of the user's columns these views have, or all of them."""
+        return sum(len(self.schema_.view(view).modelled) for view in views or self.schema_.views)
 
     def _n_cells(self) -> int:
         return total_outputs(self.schema_.layouts)
@@ -208,34 +216,56 @@ class Engine(BaseEstimator, ABC):
                 bar.update(len(batch))
 
     def _by_rows(
-        self, data: Dataset, compute: Callable[[Batch], Tensor], n_draws: int = 1
+        self, data: Dataset, compute: Callable[[Batch], Tensor | np.ndarray], n_draws: int = 1
     ) -> np.ndarray:
         """Apply ``compute`` to chunks of rows, each with the same random numbers."""
-        parts = []
-        with isolated(0), torch.no_grad():
-            for batch in self._chunks(data, n_draws):
-                torch.manual_seed(0)
-                parts.append(compute(batch).cpu().numpy())
-        return np.concatenate(parts)
 
-    def _predicted(self, data: Dataset, view: str) -> np.ndarray:
+        def part(batch: Batch) -> dict[str, Tensor | np.ndarray]:
+            torch.manual_seed(0)
+            return {"rows": compute(batch)}
+
+        with isolated(0), torch.no_grad():
+            return joined(map(part, self._chunks(data, n_draws)), len(data), axis=0)["rows"]
+
+    def _predicted(self, data: Dataset, view: str, holes_only: bool = False) -> np.ndarray:
+        """The view's means in its own units. With ``holes_only``, complete rows get any value."""
         target = self.schema_.view(view)
-        return target.restore(self._by_rows(data, lambda b: self._mean(b, view), MEAN_DRAWS))
+
+        def means(batch: Batch) -> np.ndarray:
+            if not holes_only or view not in batch.views:
+                return target.restore(self._mean(batch, view))
+            values, mask = batch.views[view]
+            if mask is not None and (rows := ~mask.all(1)).any():
+                values = values.index_put((rows,), self._mean(batch[rows], view).to(values))
+            return target.restore(values)
+
+        return self._by_rows(data, means, MEAN_DRAWS)
+
+    def _intervals(self, data: Dataset, view: str, level: float, n_draws: int) -> np.ndarray:
+        """The ends in the view's own units, (rows, 2, *shape)."""
+        return self._ends(data, view, lambda b: self._interval(b, view, level, n_draws), n_draws)
+
+    def _ends(
+        self, data: Dataset, view: str, interval: Callable[[Batch], Tensor], n_draws: int
+    ) -> np.ndarray:
+        restore = self.schema_.view(view).restore
+        return self._by_rows(data, lambda batch: restore(interval(batch).movedim(0, 1)), n_draws)
 
     def _draw_cells(self, data: Dataset, n_draws: int, noise: bool = True) -> dict[str, np.ndarray]:
-        """Draws of every view on the model's scale, (draws, rows, features)."""
-        check_draws_fit(n_draws, len(data), self._n_cells())
-        layouts = self.schema_.layouts
-        forecast = self._forecaster(n_draws, common=False)
-        parts: dict[str, list[Tensor]] = {view: [] for view in layouts}
-        for batch in self._chunks(data, n_draws):
-            for view, drawn in forecast(batch, list(layouts)).items():
-                likelihood = layouts[view].likelihood
+        """Draws of every view in its own units, (draws, rows, *shape)."""
+        views, forecast = self.schema_.views, self._forecaster(n_draws, common=False)
+
+        def part(batch: Batch) -> dict[str, Tensor | np.ndarray]:
+            cells: dict[str, Tensor | np.ndarray] = {}
+            for name, drawn in forecast(batch, list(views)).items():
+                likelihood, restore = views[name].likelihood, views[name].restore
                 if noise:
-                    parts[view].append(likelihood.rows(*drawn).sample().cpu())
+                    cells[name] = restore(likelihood.rows(*drawn).sample())
                 else:
-                    parts[view].append(likelihood.predict(*(x[None] for x in drawn)).cpu())
-        return {view: torch.cat(parts.pop(view), 1).numpy() for view in layouts}
+                    cells[name] = restore(likelihood.predict(*(x[None] for x in drawn)))
+            return cells
+
+        return joined(map(part, self._chunks(data, n_draws)), len(data), axis=1)
 
     def _as_output(self, latents: np.ndarray, names: list[str], data: Dataset) -> Any:
         own = getattr(self, "_sklearn_output_config", {})

@@ -12,7 +12,7 @@ import xarray as xr
 from pyro import poutine
 from torch import Tensor
 
-from vpcca.data import Dataset, Schema, ViewSchema
+from vpcca.data import Dataset, ViewSchema
 
 # An axis's name and its labels. None counts from 0, except that "row" takes the data's labels.
 Axes = Mapping[str, Sequence[Any] | None]
@@ -25,14 +25,13 @@ def sites(draws: Mapping[str, Tensor], axes: Callable[[str], Axes], data: Datase
     )
 
 
-def cells(draws: Mapping[str, np.ndarray], schema: Schema, data: Dataset) -> xr.Dataset:
-    """Views in the user's units, from arrays (draws, rows, features) on the model's scale."""
+def cells(draws: Mapping[str, np.ndarray], data: Dataset) -> xr.Dataset:
+    """Views from arrays (draws, rows, *shape) in the user's units."""
     arrays = {}
     for name, values in draws.items():
-        view = schema.view(name)
         # A variable cannot share its name with an axis.
         label = f"x_{name}" if name in ("chain", "draw", "row") else name
-        arrays[label] = _array(name, view.restore(values)[None], _view_axes(view), data)
+        arrays[label] = _array(name, values[None], _view_axes(data.schema.view(name)), data)
     return xr.Dataset(arrays)
 
 
@@ -48,12 +47,15 @@ def prior(
         for site, node in trace.nodes.items():
             if node["type"] == "sample" and not poutine.util.site_is_subsample(node):
                 runs[site].append(node["value"].cpu())
-    views = {view: torch.stack(runs.pop(f"x_{view}")).numpy() for view in schema.views}
+    views = {
+        name: view.restore(torch.stack(runs.pop(f"x_{name}")))
+        for name, view in schema.views.items()
+    }
     latents = {
         f"{site}_site" if site in views else site: shown(site, torch.stack(values)[None])
         for site, values in runs.items()
     }
-    return sites(latents, axes, data).merge(cells(views, schema, data))
+    return sites(latents, axes, data).merge(cells(views, data))
 
 
 def _view_axes(view: ViewSchema) -> Axes:

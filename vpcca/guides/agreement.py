@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vpcca.guides.cca import lemma_1
+from vpcca.guides.cca import lemma_1_without_each
 from vpcca.model.batch import Batch, Observed
 from vpcca.model.deep import DeepModel
 from vpcca.model.ranks import mean, total
@@ -64,12 +64,11 @@ def leak_penalty(shared: Tensor, private: Tensor, present: Tensor, widths: Tenso
     If what is shared leaks into the private latents, the decoder reads it there, and draws
     across views lose it. Random halves of the batch multiply, so chance covariance is free.
     """
-    halves = []
-    for half in _halves(len(shared)):
-        weights = present[half] / total(present[half].sum(0)).clamp(min=1)
-        centred = shared[half].detach() - total((weights * shared[half].detach()).sum(0))
-        halves.append(total(torch.einsum("nmi,nmj->mij", weights * centred, private[half])))
-    return LEAK_WEIGHT * (widths / LEAK_WIDTH).clamp(max=1) @ (halves[0] * halves[1]).sum((1, 2))
+    weights = _halves(present) * present
+    weights = weights / total(weights.sum(1, keepdim=True)).clamp(min=1)
+    centred = shared.detach() - total((weights * shared.detach()).sum(1, keepdim=True))
+    first, second = total(torch.einsum("hnmi,nmj->hmij", weights * centred, private))
+    return LEAK_WEIGHT * (widths / LEAK_WIDTH).clamp(max=1) @ (first * second).sum((1, 2))
 
 
 def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: Tensor) -> Tensor:
@@ -86,22 +85,28 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
         whole_row = torch.rand_like(present[:, :1]) > THINNED_ROWS
         present = present * (whole_row | (torch.rand_like(present) > 0.5))
     rho = model.correlations
-    others = 1 - torch.eye(len(rho), device=rho.device)[:, None, :, None]
-    phi, s = lemma_1(means, rho.sqrt() * present * others, 1 / (1 - rho))
+    others = lemma_1_without_each(means, rho.sqrt() * present, 1 / (1 - rho))
+    phi, s = (part.unbind(1) for part in others)
     for view in tables:
-        m, layout, observed = model.views.index(view), model.layouts[view], batch.views[view]
+        m = model.views.index(view)
         z = model.padded(rho[m].sqrt() * phi[m])
-        predictor, noise = model.decoders[view](z, batch.covariates)
         spread = (1 - model.padded(rho[m] * (1 - s[m]))).sqrt()
-        with torch.set_grad_enabled(model.training and layout.likelihood.continuous):
-            drawn, _ = model.decoders[view](z + spread * torch.randn_like(z), batch.covariates)
-        # A prediction averages over draws, which under a log link exceeds the mean draw's.
-        lift = layout.likelihood.lift((drawn - predictor).detach(), noise.detach())
-        misfit = layout.likelihood.deviance(predictor + lift, observed)
-        penalty = penalty + (misfit * observed.present).mean() / layout.n_features
-        if model.training and layout.likelihood.continuous:
-            penalty = penalty + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
+        penalty = penalty + _misfit(model, view, z, spread, batch)
     return penalty * prediction_weight(model)
+
+
+def _misfit(model: DeepModel, view: str, z: Tensor, spread: Tensor, batch: Batch) -> Tensor:
+    """Of one cell of a table, when the other views put its latents at ``z`` ± ``spread``."""
+    layout, observed = model.layouts[view], batch.views[view]
+    both = torch.stack([z, z + spread * torch.randn_like(z)])
+    (predictor, drawn), noise = model.decoders[view](both, batch.covariates)
+    # A prediction averages over draws, which under a log link exceeds the mean draw's.
+    lift = layout.likelihood.lift((drawn - predictor).detach(), noise.detach())
+    deviance = layout.likelihood.deviance(predictor + lift, observed)
+    misfit = (deviance * observed.present).mean() / layout.n_features
+    if model.training and layout.likelihood.continuous:
+        return misfit + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
+    return misfit
 
 
 def _miscalibration(predictor: Tensor, drawn: Tensor, noise: Tensor, observed: Observed) -> Tensor:
@@ -136,8 +141,10 @@ def correlations(batch: Moments) -> Tensor:
     return loading.T**2
 
 
-def _halves(n_rows: int) -> tuple[Tensor, ...]:
-    return torch.randperm(n_rows).tensor_split(2)
+def _halves(present: Tensor) -> Tensor:
+    """Which half each row is in, (2, rows, 1, 1)."""
+    in_first = torch.randperm(len(present), device=present.device)[:, None, None] % 2
+    return torch.stack([in_first, 1 - in_first])
 
 
 def _pairs(counts: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 
 def theorem_1(scale: Tensor, correlation: Tensor) -> tuple[Tensor, Tensor]:
-    """W_m = σ_m √p and Ψ_m = σ_m² (1 − p): eq. 3, and eq. 12 for more than two views.
+    """W_m = σ_m √p and the root of Ψ_m = σ_m² (1 − p): eq. 3, and eq. 12 for more views.
 
     They give z_m = W_m φ + ε_m the variance σ_m², and any two views the correlation p.
     """
     p = correlation.unsqueeze(-2)
-    return scale * p.sqrt(), scale**2 * (1 - p)
+    return scale * p.sqrt(), scale * (1 - p).sqrt()
 
 
 def lemma_1(
@@ -32,6 +32,13 @@ def lemma_1(
     """
     s = 1 / (prior_precision + (precision * loading**2).sum(-2))
     return s * (prior_precision * prior_mean + (precision * loading * mean).sum(-2)), s
+
+
+def lemma_1_without_each(mean: Tensor, loading: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
+    """For each view, `lemma_1` of all the others, under a standard prior."""
+    weight, pull = precision * loading**2, precision * loading * mean
+    s = 1 / (1 + (weight.sum(-2, keepdim=True) - weight))
+    return s * (pull.sum(-2, keepdim=True) - pull), s
 
 
 def variance_of_sum(weight: Tensor, scale: Tensor, correlation: Tensor) -> Tensor:

@@ -20,10 +20,12 @@ from vpcca.guides.shared import Evidence, shared_posterior
 from vpcca.model import ranks
 from vpcca.model.batch import Batch
 from vpcca.model.deep import DeepModel
+from vpcca.model.normal import QuickNormal
 from vpcca.model.program import ModulesByName, Program
 
 MOMENTUM = 0.05  # of the running estimate of ρ, each step
 MAX_P = 0.999
+TINY = 1e-12  # in place of 0, where a root would have no gradient
 
 
 class Encoding(NamedTuple):
@@ -78,11 +80,11 @@ class DeepGuide(Program):
         with pyro.plate("rows", len(batch), dim=-1), poutine.scale(scale=weight):
             q_phi = self.shared(encoding)
             phi = pyro.sample("phi", q_phi)
-            loc, scale = self.residuals(encoding, q_phi, phi)
+            locs, scales = (part.unbind(-2) for part in self.residuals(encoding, q_phi, phi))
             for m, view in enumerate(self.model.views):
                 present = batch.present(view)
                 with poutine.mask(mask=present):
-                    q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
+                    q_eps = QuickNormal(locs[m], scales[m]).to_event(1)
                     if present is not True:
                         q_eps = Where(encoding.present[:, m], q_eps, self.prior(f"eps_{view}"))
                     pyro.sample(f"eps_{view}", q_eps)
@@ -96,7 +98,7 @@ class DeepGuide(Program):
     def encode(self, batch: Batch) -> Encoding:
         (mean, scale, logits, doubt), present = self._encode(self.encoders, batch)
         if any(observed.mask is not None for observed in batch.views.values()):
-            rho = self.model.padded(self.model.correlations.detach()).clamp(min=1e-12)
+            rho = self.model.padded(self.model.correlations.detach()).clamp(min=TINY)
             mean, variance = holes.mend(mean, doubt, rho, self.voters(present))
             scale = (scale**2 + variance).sqrt()
         return Encoding(mean, scale, self._vote(logits, present), present)
@@ -116,22 +118,19 @@ class DeepGuide(Program):
         self, encoding: Encoding, q_phi: Distribution, phi: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The mean and scale of q(ε_m | φ, x), each (..., rows, views, latents)."""
-        model = self.model
-        loading, variance = self.factorise(encoding)
-        surprise = (phi - q_phi.mean) / q_phi.stddev
-        z_mean = encoding.mean + model.padded(loading * surprise.unsqueeze(-2))
-        explained = model.correlations.sqrt() * model.rulers["phi"].standardise(phi).unsqueeze(-2)
+        model, rho = self.model, self.model.correlations
+        loading, scale = self.factorise(encoding)
+        surprise = model.padded((phi - q_phi.mean) / q_phi.stddev).unsqueeze(-2)
+        standard = model.padded(model.rulers["phi"].standardise(phi)).unsqueeze(-2)
+        unexplained = encoding.mean + loading * surprise + model.padded(-rho.sqrt()) * standard
         rulers = [model.rulers[f"eps_{view}"] for view in model.views]
         center = torch.stack([ruler.center for ruler in rulers])
-        gain = torch.stack([ruler.spread for ruler in rulers])
-        gain = gain / (1 - model.padded(model.correlations)).sqrt()
-        return center + gain * (z_mean - model.padded(explained)), gain * variance.sqrt()
+        gain = torch.stack([ruler.spread for ruler in rulers]) / (1 - model.padded(rho)).sqrt()
+        return center + gain * unexplained, gain * scale
 
     def factorise(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
-        """Theorem 1's W_m on the shared coordinates, and Ψ_m on all: σ_m² on the private ones."""
-        d0 = self.model.n_shared
-        loading, variance = theorem_1(encoding.scale[..., :d0], encoding.correlation)
-        return loading, torch.cat([variance, encoding.scale[..., d0:] ** 2], -1)
+        """Theorem 1's W_m and √Ψ_m. On the private coordinates, p is as good as 0."""
+        return theorem_1(encoding.scale, self.model.padded(encoding.correlation).clamp(min=TINY))
 
     def loadings(self, encoding: Encoding) -> dict[str, Tensor]:
         """The loadings that the guide hands to the model, by site: none, as it has its own."""
@@ -151,8 +150,10 @@ class DeepGuide(Program):
         """The agreement term of one row, after a tied ρ has moved towards this batch's estimate."""
         model, means = self.model, encoding.mean[..., : self.model.n_shared]
         penalty = means.new_zeros(())
-        moments = agreement.moments(means, encoding.present)
-        if not model.correlation_logits.requires_grad:
+        tied = not model.correlation_logits.requires_grad
+        if tied or self.align_latents:
+            moments = agreement.moments(means, encoding.present)
+        if tied:
             with torch.no_grad():
                 measured = (moments.counts.clone().fill_diagonal_(0) > 2).any(1, keepdim=True)
                 estimate = agreement.correlations(moments)

@@ -13,7 +13,7 @@ from vpcca.guides import holes
 from vpcca.guides.jitter import Jitter
 from vpcca.model import ranks
 from vpcca.model.batch import Layout, Observed
-from vpcca.model.networks import Quick, as_channels
+from vpcca.model.networks import Quick, as_channels, reduced_precision
 from vpcca.model.program import mode
 
 MIN_SCALE = 1e-3
@@ -100,8 +100,9 @@ class Encoder(nn.Module):
             mean, raw, logits = self.network(inputs).split(self.widths, -1)
         if self.private is not None:
             shared = mean[:, : logits.shape[1]]
-            private = self.private(torch.cat([self.components(x), shared.detach()], -1))
-            mean = torch.cat([shared, private], -1)
+            with reduced_precision(x.device, self.training and self.network.is_large):
+                private = self.private(torch.cat([self.components(x), shared.detach()], -1))
+            mean = torch.cat([shared, private.float()], -1)
         scale = (F.softplus(raw) + MIN_SCALE**2).sqrt()
         if mask is None:
             return ViewMoments(mean, scale, logits, torch.zeros_like(mean))

@@ -45,7 +45,7 @@ class PublishedGuide(DeepGuide):
         residuals = [rulers[f"eps_{view}"] for view in self.model.views]
         center = torch.stack([ruler.center[:d0] for ruler in residuals])
         precision = torch.stack([ruler.spread[:d0] ** -2 for ruler in residuals])
-        loading = self.factorise(encoding)[0] * self.voters(encoding.present)
+        loading = self.factorise(encoding)[0][..., :d0] * self.voters(encoding.present)
         prior = rulers["phi"].center, rulers["phi"].spread ** -2
         mean, _ = lemma_1(encoding.mean[..., :d0] - center, loading, precision, *prior)
         return dist.Normal(mean, 1.0).to_event(1)
@@ -53,10 +53,10 @@ class PublishedGuide(DeepGuide):
     def residuals(
         self, encoding: Encoding, q_phi: Distribution, phi: Tensor
     ) -> tuple[Tensor, Tensor]:
-        loading, variance = self.factorise(encoding)
-        loc = encoding.mean - self.model.padded(loading * q_phi.mean.unsqueeze(-2))
-        return loc.expand(*phi.shape[:-1], -1, -1), variance.sqrt()
+        loading, scale = self.factorise(encoding)
+        loc = encoding.mean - loading * self.model.padded(q_phi.mean).unsqueeze(-2)
+        return loc.expand(*phi.shape[:-1], -1, -1), scale
 
     def loadings(self, encoding: Encoding) -> dict[str, Tensor]:
-        loading = self.factorise(encoding)[0] * encoding.present
+        loading = self.factorise(encoding)[0][..., : self.model.n_shared] * encoding.present
         return {f"W_{view}": loading[:, m] for m, view in enumerate(self.model.views)}

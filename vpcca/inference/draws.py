@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,24 @@ def stratified_uniform(n_draws: int, width: int, device: torch.device) -> Tensor
 
 def stratified_normal(n_draws: int, width: int, device: torch.device) -> Tensor:
     return torch.special.ndtri(stratified_uniform(n_draws, width, device))
+
+
+def joined(
+    parts: Iterable[Mapping[str, Tensor | np.ndarray]], n_rows: int, axis: int
+) -> dict[str, np.ndarray]:
+    """Results for chunks of rows, put together as they come so that none is held twice."""
+    whole: dict[str, np.ndarray] = {}
+    start = stop = 0
+    for part in parts:
+        for name, values in part.items():
+            values = values.cpu().numpy() if isinstance(values, Tensor) else values
+            if name not in whole:
+                shape = *values.shape[:axis], n_rows, *values.shape[axis + 1 :]
+                whole[name] = np.empty(shape, values.dtype)
+            stop = start + values.shape[axis]
+            whole[name].swapaxes(0, axis)[start:stop] = values.swapaxes(0, axis)
+        start = stop
+    return whole
 
 
 def central_interval(likelihood: Likelihood, forecast: Forecast, level: float) -> Tensor:

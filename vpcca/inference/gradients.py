@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -29,7 +30,8 @@ class Gradients:
         """Returns the batch's ELBO, for one row."""
         own = ranks.own(positions)
         share = len(own) / len(positions)
-        with ranks.sharing():
+        with ranks.sharing(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Encountered NaN")  # the training loops handle it
             loss, elbo = self.objective(self.fetch(own).to(self.device))
             (loss * share * ranks.count()).backward()  # the processes' gradients are averaged
             return ranks.total(share * elbo)

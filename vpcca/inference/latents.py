@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import pyro.distributions as dist
 import torch
@@ -23,9 +24,14 @@ Latents = dict[str, Tensor]  # site: (draws, rows, coordinates)
 
 
 def posterior_draws(
-    guide: DeepGuide, encoding: Encoding, n_draws: int, signs: Tensor | None, wide: bool = False
+    guide: DeepGuide,
+    encoding: Encoding,
+    n_draws: int,
+    signs: Tensor | None,
+    wide: bool = False,
+    views: Sequence[str] | None = None,
 ) -> Latents:
-    """φ and every ε_m. An absent view's ε_m keeps its prior.
+    """φ, and the ε_m of these views or of all. An absent view's ε_m keeps its prior.
 
     Rows draw independently if ``signs`` is None. Else they share their random numbers, which each
     row multiplies by its own signs, (rows, latents).
@@ -35,12 +41,17 @@ def posterior_draws(
     phi = _draw(_widened(q_phi, rulers["phi"]) if wide else q_phi, n_draws, n_rows, signs)
     loc, scale = guide.residuals(encoding, q_phi, phi)
     latents = {"phi": phi}
-    for m, view in enumerate(guide.model.views):
-        site, present = f"eps_{view}", encoding.present[:, m] > 0
+    for view in views or guide.model.views:
+        site, m = f"eps_{view}", guide.model.views.index(view)
         q_eps = dist.Normal(loc[..., m, :], scale[..., m, :]).to_event(1)
         sources = _widened(q_eps, rulers[site]) if wide else q_eps, guide.prior(site)
-        own, default = (_draw(source, n_draws, n_rows, signs) for source in sources)
-        latents[site] = torch.where(present, own, default)
+        present = encoding.present[:, m] > 0
+        # Shared numbers are always drawn for both, or they would depend on the other rows.
+        if signs is None and (present.all() or not present.any()):
+            latents[site] = _draw(sources[0 if present.all() else 1], n_draws, n_rows, signs)
+        else:
+            own, default = (_draw(source, n_draws, n_rows, signs) for source in sources)
+            latents[site] = torch.where(present, own, default)
     return latents
 
 
@@ -132,4 +143,4 @@ def _draw(source: Distribution, n_draws: int, n_rows: int, signs: Tensor | None)
         normal = stratified_normal(n_draws, shape[-1], signs.device) * signs[:, : shape[-1]]
     if isinstance(cells, NormalMixture):
         return cells.from_noise(uniform, normal)
-    return cells.loc + cells.scale * normal
+    return torch.addcmul(cells.loc, cells.scale, normal)

@@ -136,8 +136,7 @@ class _Run:
         course = self.course
         rate = self.schedule.learning_rate / 10**course.recoveries
         elbos, order = [], torch.randperm(self.rows.size)
-        with mode(self.pair.values(), training=True), own_noise(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Encountered NaN")  # handled below
+        with mode(self.pair.values(), training=True), own_noise():
             for step, positions in enumerate(order.tensor_split(self.n_batches)):
                 done = (course.epoch + (step + 0.5) / self.n_batches) / self.schedule.epochs
                 for _, encoder in self.guide.encoders.items():

@@ -17,6 +17,7 @@ from torch.distributions import constraints
 
 from vpcca.model.batch import Observed
 from vpcca.model.counts import SizedCounts
+from vpcca.model.normal import QuickNormal
 
 MAX_LOG_RATE = 30.0  # 1e13 counts: beyond any data, and far from float32's overflow
 
@@ -60,7 +61,7 @@ class Likelihood(ABC):
         return self.rows(predictor, noise, observed.mask).log_prob(self.fill(observed))
 
     def deviance(self, predictor: Tensor, observed: Observed) -> Tensor:
-        """Each row's misfit at a noise level of 1: for a Normal, squared error plus a constant."""
+        """Each row's misfit at a noise level of 1, up to a constant: like a squared error."""
         return -2 * self.log_prob(predictor, predictor.new_ones(1), observed)
 
     def lift(self, deviations: Tensor, noise: Tensor) -> Tensor | float:
@@ -93,7 +94,10 @@ class Normal(Likelihood):
     """Real values with Gaussian noise."""
 
     def distribution(self, predictor: Tensor, noise: Tensor) -> dist.TorchDistribution:
-        return dist.Normal(predictor, noise)
+        return QuickNormal(predictor, noise)
+
+    def deviance(self, predictor: Tensor, observed: Observed) -> Tensor:
+        return observed.masked(observed.values - predictor).square().sum(-1)
 
 
 @dataclass(frozen=True)

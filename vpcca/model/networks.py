@@ -14,6 +14,8 @@ from vpcca.model import ranks
 WIDE, NARROW = 256, 64
 HIDDEN_DROPOUT = 0.1
 LINEAR_PACE = 0.1  # at full pace, the noise of Adam's steps would spoil a good linear map
+MANY_ROWS = 512
+CACHED_ROWS = 2048  # whose hidden units stay in the processor's cache
 SMALL_NETWORK = 50_000  # weights; below this, casting to bfloat16 costs more than it saves
 
 
@@ -28,19 +30,21 @@ class Dense(nn.Module):
         self.change = nn.Parameter(torch.randn(n_out, n_in) / (3 * n_in) ** 0.5 / LINEAR_PACE)
         self.bias = nn.Parameter(torch.zeros(n_out))
         width = WIDE if max(n_in, n_out) > 64 else NARROW
-        last = nn.Linear(width, n_out, bias=False)
+        last = Linear(width, n_out, bias=False)
         nn.init.zeros_(last.weight)
         self.bend = nn.Sequential(
-            nn.Dropout(input_dropout),
-            nn.Linear(n_in, width),
+            Dropout(input_dropout),
+            Linear(n_in, width),
             nn.SiLU(),
-            nn.Linear(width, width),
+            Linear(width, width),
             nn.SiLU(),
-            nn.Dropout(HIDDEN_DROPOUT),
+            Dropout(HIDDEN_DROPOUT),
             last,
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and len(x) > CACHED_ROWS and not self.training:
+            return torch.cat([self(part) for part in x.tensor_split(-(-len(x) // CACHED_ROWS))])
         with torch.autocast(x.device.type, enabled=False):
             straight = F.linear(x, self.start.add(self.change, alpha=LINEAR_PACE), self.bias)
         return straight + self.bend(x)
@@ -51,6 +55,28 @@ class Dense(nn.Module):
         self.start.copy_(weight.T)
         self.change.zero_()
         self.bias[:] = bias
+
+
+class Linear(nn.Linear):
+    """On many rows in float32, a convolution is up to twice as fast as the same matrix product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training or not x.is_cpu or len(x) < MANY_ROWS:
+            return super().forward(x)
+        pixels = x[None, :, None].permute(0, 3, 1, 2)
+        return F.conv2d(pixels, self.weight[..., None, None], self.bias)[0, ..., 0].T
+
+
+class Dropout(nn.Dropout):
+    """Draws a byte for each unit, eight at a time, where torch's own draws a float for each."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p):
+            return x
+        words = x.new_empty(-(-x.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        n_dropped = round(256 * self.p)
+        kept = words.view(torch.uint8)[: x.numel()].view(x.shape) >= n_dropped
+        return x * kept.view(torch.uint8).to(x.dtype).mul_(256 / (256 - n_dropped))
 
 
 class Quick(nn.Module):
@@ -68,11 +94,14 @@ class Quick(nn.Module):
         return sum(weight.numel() for weight in self.parameters()) > SMALL_NETWORK
 
     def forward(self, x: Tensor) -> Tensor:
-        reduced = self.training and self.is_large and has_bfloat16(x.device.type)
         normalisation = ranks.SharedNormalisation() if ranks.is_sharing() else nullcontext()
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=reduced), normalisation:
+        with reduced_precision(x.device, self.training and self.is_large), normalisation:
             output: Tensor = self.network(x)
         return output.flatten(1).float()
+
+
+def reduced_precision(device: torch.device, wanted: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, wanted and has_bfloat16(device.type))
 
 
 @functools.cache
