@@ -14,6 +14,7 @@ from vpcca.model.likelihoods import Normal
 
 HELD_CELLS = 2**26  # 256 MB, and as much again for a mask
 MIN_HELD_ROWS = 512  # fewer rows take little memory beside their loadings
+SAMPLE_ROWS = 2**16
 MAX_DENSITY = 0.1  # above it, dense products are the faster
 MAX_SHIFT = 10.0  # a centre that is more standard deviations from 0 would cost too many digits
 
@@ -41,7 +42,7 @@ def as_blocks(data: Dataset, device: torch.device) -> Blocks:
 
 def some_rows(data: Dataset) -> Dataset:
     """A random sample that can be held, with a fair number of rows of even the rarest view."""
-    order, size = torch.randperm(len(data)).numpy(), most_held_rows(data) // 2
+    order, size = torch.randperm(len(data)).numpy(), min(most_held_rows(data) // 2, SAMPLE_ROWS)
     has_view = presence(data)[order].T
     by_view = [order[has][: max(size // len(has_view), 2)] for has in has_view]
     return data.subset(np.unique(np.concatenate([order[:size], *by_view])))

@@ -28,10 +28,8 @@ class Dense(NamedTuple):
         holes = np.isnan(values)
         if not holes.any():
             return cls(values)
-        mask = (~holes).astype(values.dtype)
-        # Faster than assigning through a scattered boolean index.
-        np.multiply(np.fmax(values, np.finfo(values.dtype).min, out=values), mask, out=values)
-        return cls(values, mask)
+        torch.from_numpy(values).nan_to_num_()  # several times as fast as NumPy
+        return cls(values, (~holes).astype(values.dtype))
 
     @property
     def T(self) -> Dense:

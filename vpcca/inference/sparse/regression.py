@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+KEPT_SPREADS = 16  # between the two passes: one for every piece would grow with the data
+
 
 @dataclass(frozen=True)
 class Gaussians:
@@ -86,6 +88,7 @@ class Sums:
     ) -> None:
         self.pieces, self.total = pieces, total
         self.masked = [piece for piece in pieces if piece.shares is not None]
+        self.spreads: dict[int, np.ndarray] = {}  # by piece: Σ_j mask_ij variances_j
         self.common = np.zeros((like.shape[1],) * 2, like.dtype)
         for piece in pieces:
             if piece.shares is None:
@@ -103,25 +106,29 @@ class Sums:
         """Σ_j x_ij E[v_j] and G_i means_i, (targets, D), and diag(axesᵀ G_i axes), (targets, r)."""
         linear, product = np.zeros_like(means), means @ self.common
         curvature = np.maximum((self.common @ axes * axes).sum(0), 0)
-        for read, shares, design, pull in self.pieces:
+        for number, (read, shares, design, pull) in enumerate(self.pieces):
             cells = read()
             linear += cells.times(pull)
             if shares is not None:
-                spread = cells.mask_times(design.variances)
+                both = cells.mask_times(np.hstack([(design.mean @ axes) ** 2, design.variances]))
+                along, spread = np.split(both, [axes.shape[1]], axis=1)
                 product += cells.fitted(means, design.mean).times(design.mean)
                 product += (means @ design.axes * spread) @ design.axes.T
-                curvature = curvature + cells.mask_times((design.mean @ axes) ** 2)
-                curvature += spread @ (design.axes.T @ axes) ** 2
+                curvature = curvature + along + spread @ (design.axes.T @ axes) ** 2
+                if number < KEPT_SPREADS:
+                    self.spreads[number] = spread
         curvature = np.broadcast_to(curvature, (len(means), axes.shape[1]))
         return self.total(linear), self.total(product), self.total(curvature)
 
     def bend(self, directions: np.ndarray) -> np.ndarray:
         """directions_iᵀ G_i directions_i, (targets,)."""
         bend = np.vecdot(directions, directions @ self.common)
-        for read, _, design, _ in self.masked:
-            cells = read()
-            bend += cells.fitted(directions, design.mean).squares()
-            bend += np.vecdot((directions @ design.axes) ** 2, cells.mask_times(design.variances))
+        for number, (read, shares, design, _) in enumerate(self.pieces):
+            if shares is not None:
+                cells, spread = read(), self.spreads.pop(number, None)
+                spread = cells.mask_times(design.variances) if spread is None else spread
+                bend += cells.fitted(directions, design.mean).squares()
+                bend += np.vecdot((directions @ design.axes) ** 2, spread)
         return self.total(bend)
 
 

@@ -51,6 +51,7 @@ class Search(NamedTuple):
     best: State
     climb: Climb
     seed: int
+    floor: float  # the bound before this round
     n_old: int  # the free factors before this round's offer, with it, and after its climb
     n_offered: int
     n_kept: int = 0
@@ -73,12 +74,12 @@ def begin(
         start = starts.with_new_factors(
             data, starts.without_factors(data, settings), size, settings, seed
         )
-    return Search(start, Climb("offer", start), seed, 0, _n_free(start))
+    return Search(start, Climb("offer", start), seed, -np.inf, 0, _n_free(start))
 
 
 def solve(data: Blocks, settings: Settings, limits: Limits, search: Search) -> Iterator[Search]:
     """The search after each further sweep."""
-    baseline = sum(update_noise(data, v, x, settings)[1] for v, x in enumerate(data.squares))
+    baseline = _baseline(data, settings)
     while True:
         if search.climb.is_over:
             if (following := _next_move(data, settings, limits, search)) is None:
@@ -135,7 +136,7 @@ def _climbed(
 
 
 def _next_move(data: Blocks, settings: Settings, limits: Limits, search: Search) -> Search | None:
-    """Merge copies while that helps. Then offer more factors, if the last ones were used."""
+    """Merge copies while that helps. Then offer more factors, if the last were of use."""
     best, move, n_free = search.best, search.climb.move, _n_free(search.best)
     if move == "silence":
         return None
@@ -147,15 +148,21 @@ def _next_move(data: Blocks, settings: Settings, limits: Limits, search: Search)
     if found_nothing(best):
         return search._replace(climb=Climb("silence", moves.silenced(data, best, settings)))
 
-    most, (_, _, seed, n_old, n_offered, n_kept, _) = _most(data, limits), search
+    most, (_, _, seed, floor, n_old, n_offered, n_kept, _) = _most(data, limits), search
     all_in_use = n_kept - n_old >= FULL * (n_offered - n_old)
     no_room = n_offered >= most and n_free == n_kept
-    if no_room or not all_in_use or n_free <= n_old:
+    gained = best.bound - floor > limits.tolerance * (best.bound - _baseline(data, settings))
+    if no_room or not (all_in_use and gained) or n_free <= n_old:
         return None
     room = min(max(2 * n_free, FIRST_LIMIT), most) - n_free
     room = min(room, max(OFFER_CELLS // data.n_rows, MIN_OFFER))
     start = starts.with_new_factors(data, best, room, settings, seed + n_free)
-    return Search(best, Climb("offer", start), seed, n_free, _n_free(start))
+    return Search(best, Climb("offer", start), seed, best.bound, n_free, _n_free(start))
+
+
+def _baseline(data: Blocks, settings: Settings) -> float:
+    """The bound of noise alone."""
+    return sum(update_noise(data, v, x, settings)[1] for v, x in enumerate(data.squares))
 
 
 def _most(data: Blocks, limits: Limits) -> int:

@@ -74,7 +74,7 @@ def _packed(value: Any, keeps_rows: bool) -> Any:
     if isinstance(value, list):
         return [_packed(part, keeps_rows) for part in value]
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
+        return torch.tensor(value)
     return value.item() if isinstance(value, np.generic) else value
 
 

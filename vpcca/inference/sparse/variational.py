@@ -6,6 +6,7 @@ its K factors and then the known columns, so that the offsets are columns of C l
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ MIN_NOISE = 1e-4  # of a feature's mean square: less is lost in single precision
 ROTATION_STEPS, FIRST_ROTATION_STEPS = 2, 10
 ROTATION_TOLERANCE = 1e-5  # nats a cell
 MAX_HASTE = 5.0
+SETTLED = 0.05  # a step of the factors, whose prior has a standard deviation of 1
 
 
 class Settings(NamedTuple):
@@ -102,7 +104,11 @@ def update_rows(data: Blocks, state: State, keep_axes: bool, n_steps: int = 1) -
         ]
         sums = Sums(pieces, q.mean)
         for _ in range(n_steps if sums.masked else 1):
-            q = regress(q, sums, np.ones(1), prior, keep_axes).posterior
+            before, q = q, regress(q, sums, np.ones(1), prior, keep_axes).posterior
+            if n_steps > 1 and np.square(q.mean - before.mean).mean() < SETTLED**2:
+                break
+        if not sums.masked:  # all rows have the same variances, so one copy will do
+            q = replace(q, variances=np.broadcast_to(q.variances[0].copy(), q.variances.shape))
         rows.append(q)
     return rows
 
