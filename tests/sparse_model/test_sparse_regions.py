@@ -8,7 +8,8 @@ from sparse_data import model, punch, rows, simulate
 
 import vpcca
 from vpcca.guides.sparse import Regions
-from vpcca.inference.sparse.regions import Message, mixture_posterior
+from vpcca.guides.sparse_cells import Message
+from vpcca.inference.sparse.regions import mixture_posterior
 from vpcca.metrics import smse
 
 

@@ -8,7 +8,8 @@ from scipy import stats
 from sparse_data import model, punch, rows, simulate
 
 from vpcca import likelihoods
-from vpcca.guides.sparse_rows import FactorPrior, Summary, row_posterior
+from vpcca.guides.sparse_cells import Summary
+from vpcca.guides.sparse_rows import FactorPrior, row_posterior
 from vpcca.inference.sparse.evidence import _sampled_weights
 from vpcca.model.batch import Batch, Observed
 from vpcca.model.sparse import Parameters

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,8 +19,8 @@ from vpcca.data import Dataset, Schema, Views
 from vpcca.estimators import labelled, sparse_results
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
-from vpcca.estimators.engine import Forecaster
-from vpcca.estimators.sparse_checks import all_normal, check_regions, check_size, obstacle
+from vpcca.estimators.engine import MEAN_DRAWS, Forecaster
+from vpcca.estimators.sparse_checks import check_regions, check_size, obstacle
 from vpcca.estimators.sparse_solvers import Problem
 from vpcca.guides.sparse import Regions, SparseGuide, check_support
 from vpcca.inference.monitor import Monitor
@@ -325,27 +326,38 @@ class SparsePCCA(MultiViewEstimator):
     def _mean(self, batch: Batch, view: str) -> Tensor:
         if type(self.schema_.view(view).likelihood) in (Normal, StudentT):
             return predictive.predictor_mean(self.guide_, batch, view)
-        return super()._mean(batch, view)
+        return self._in_parts(batch, partial(super()._mean, view=view), MEAN_DRAWS)
 
     def _interval(self, batch: Batch, view: str, level: float, n_draws: int) -> Tensor:
-        if self._is_exact:
-            return predictive.gaussian_interval(self.guide_, batch, view, level)
-        return super()._interval(batch, view, level, n_draws)
+        draw = partial(super()._interval, view=view, level=level, n_draws=n_draws)
+        prior, is_normal = (
+            self.guide_.factor_prior(),
+            self.schema_.view(view).likelihood == Normal(),
+        )
+        if self.guide_.draws or not (is_normal and prior.is_real):
+            return self._in_parts(batch, draw, n_draws)
+        ends = predictive.gaussian_interval(self.guide_, batch, view, level)
+        if not prior.is_gaussian and (blank := ~predictive.has_cells(batch)).any():
+            ends[:, blank] = self._in_parts(batch[blank], draw, n_draws).to(ends)
+        return ends
 
     def _by_rows(
-        self, data: Dataset, compute: Callable[[Batch], Tensor], n_draws: int = 1
+        self, data: Dataset, compute: Callable[[Batch], Tensor | np.ndarray], n_draws: int = 1
     ) -> np.ndarray:
-        return super()._by_rows(data, compute, 1 if self._is_exact else n_draws)
+        """Most results need no draws, so those that do cut their batch further."""
+        return super()._by_rows(data, compute)
+
+    def _in_parts(self, batch: Batch, compute: Callable[[Batch], Tensor], n_draws: int) -> Tensor:
+        """(..., rows, features) from so few rows at a time that their common draws fit."""
+        size, parts = self._chunk_rows(n_draws), []
+        for start in range(0, len(batch), size):
+            torch.manual_seed(0)
+            parts.append(compute(batch[start : start + size]))
+        return torch.cat(parts, -2)
 
     def _chunk_rows(self, n_draws: int) -> int:
         """Each row may need its own K × K covariance."""
         return min(super()._chunk_rows(n_draws), rows_per_chunk(self._latent_width() ** 2))
-
-    @property
-    def _is_exact(self) -> bool:
-        """Whether means, intervals and scores need no draws."""
-        gaussian = all_normal(self.schema_)
-        return gaussian and not self.guide_.draws and self.guide_.factor_prior().is_gaussian
 
     def _check_loadings_fit(self, n_draws: int) -> None:
         most = MAX_DRAW_BYTES // (4 * self._n_cells() * self.model_.n_factors)

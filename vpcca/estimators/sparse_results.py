@@ -12,8 +12,8 @@ from torch import Tensor
 
 from vpcca.data import ViewSchema
 from vpcca.guides.sparse import SparseGuide
+from vpcca.guides.sparse_cells import Summary
 from vpcca.guides.sparse_curvature import curvature
-from vpcca.guides.sparse_rows import Summary
 from vpcca.inference.runtime import isolated
 from vpcca.inference.sparse.handover import factor_units
 from vpcca.inference.sparse.moves import ACTIVE

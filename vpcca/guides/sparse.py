@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, biject_to, constraints
 
 from vpcca.guides.hyper import HyperGuide
-from vpcca.guides.sparse_rows import FactorPrior, Rows, Summary, row_posterior
+from vpcca.guides.sparse_cells import Summary
+from vpcca.guides.sparse_rows import FactorPrior, Rows, row_posterior
 from vpcca.model.batch import Batch
 from vpcca.model.priors import SitePrior, innermost_support
 from vpcca.model.program import ModulesByName, Program

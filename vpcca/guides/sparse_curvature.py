@@ -1,4 +1,4 @@
-"""How sharply each likelihood pins down its predictor: the weights of a Gauss–Newton step."""
+"""What a Gauss–Newton step needs of each likelihood: its shape and curvature in the predictor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,31 @@ import torch
 from torch import Tensor
 
 from vpcca.model.batch import Observed
-from vpcca.model.likelihoods import Categorical, Likelihood, NegativeBinomial, StudentT
+from vpcca.model.likelihoods import (
+    MAX_LOG_RATE,
+    Categorical,
+    Likelihood,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+)
+
+
+def log_kernel(
+    likelihood: Likelihood, predictor: Tensor, noise: Tensor, observed: Observed
+) -> Tensor:
+    """`Likelihood.log_prob` less terms that the predictor leaves alone, which are the slow ones."""
+    if type(likelihood) is NegativeBinomial:
+        return likelihood.rows(predictor, noise, observed.mask).log_kernel(observed.values)
+    if type(likelihood) is Poisson:
+        log_rate = predictor.clamp(-MAX_LOG_RATE, MAX_LOG_RATE)
+        cells = observed.values * log_rate - log_rate.exp()
+    elif type(likelihood) is StudentT:
+        squares = (observed.values - predictor).square() / (likelihood.df * noise**2)
+        cells = (1 + squares).log() * (-(likelihood.df + 1) / 2)
+    else:
+        return likelihood.log_prob(predictor, noise, observed)
+    return observed.masked(cells).sum(-1)
 
 
 @singledispatch
@@ -25,6 +49,11 @@ def curvature(
             (bend,) = torch.autograd.grad(slope.sum(), predictor, materialize_grads=True)
     # Where a likelihood has a kink or a heavy tail, the squared slope estimates its information.
     return torch.where(bend < 0, -bend, slope.detach() ** 2)
+
+
+@curvature.register
+def _(likelihood: Poisson, predictor: Tensor, noise: Tensor, observed: Observed) -> Tensor:
+    return observed.masked(likelihood.distribution(predictor, noise).mean)
 
 
 @curvature.register

@@ -15,33 +15,15 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, constraints
 
-from vpcca.guides.sparse_curvature import curvature
-from vpcca.model.batch import Batch, Observed
-from vpcca.model.likelihoods import Likelihood, Normal
+from vpcca.guides.sparse_cells import Evidence, Summary, outer_products
+from vpcca.model.batch import Batch
 from vpcca.model.priors import NORMAL_IQR, coordinatewise, innermost_support
-from vpcca.model.sparse import Parameters
 
 NEWTON_STEPS = 40
 SETTLED = 1e-4  # nats that a further step would gain
 MAX_STEP = 2.0  # in standard deviations of the prior
 HALVINGS = 8
 PROBES = 16
-OUTER_CELLS = 2**22
-
-
-class Summary(NamedTuple):
-    """A view's likelihood, and the means and variances of its parameters."""
-
-    likelihood: Likelihood
-    mean: Parameters
-    variance: Parameters
-
-    @property
-    def is_gaussian(self) -> bool:
-        return type(self.likelihood) is Normal
-
-    def with_noise(self, noise: Tensor) -> Summary:
-        return self._replace(mean=self.mean._replace(noise=noise))
 
 
 class FactorPrior(NamedTuple):
@@ -91,6 +73,10 @@ class Rows(NamedTuple):
     root: Tensor
     constrain: Transform
 
+    def some(self, rows: slice | Tensor) -> Rows:
+        root = self.root if self.root.dim() == 2 else self.root[rows]
+        return Rows(self.mean[rows], root, self.constrain)
+
     def free(self, normal: Tensor) -> Tensor:
         """u from standard normal numbers (draws, rows or 1, K)."""
         if self.root.dim() == 2:
@@ -106,8 +92,7 @@ class Rows(NamedTuple):
         if self.root.dim() == 2:
             return (loadings @ self.root).square().sum(-1)[None]
         covariance = (self.root @ self.root.mT).flatten(1)
-        parts = loadings.split(_span(loadings))
-        return torch.cat([covariance @ _outer(part).T for part in parts], -1)
+        return torch.cat([covariance @ outer.T for _, outer in outer_products(loadings)], -1)
 
     @property
     def log_peak(self) -> Tensor:
@@ -125,95 +110,33 @@ def row_posterior(
     n_steps: int = NEWTON_STEPS,
 ) -> Rows:
     """q(z | x) for each row, with the likelihoods raised to the power 1 / ``temper``."""
-    like = next(iter(views.values())).mean.loadings
-    covariates, n_factors = batch.covariates.to(like), like.shape[-1]
-    precision, linear = like.new_zeros(n_factors, n_factors), like.new_zeros(len(batch), n_factors)
-    others = []
-    for name, observed in batch.views.items():
-        observed = observed._replace(values=observed.values.to(like))
-        if views[name].is_gaussian:
-            message = gaussian_message(views[name], observed, covariates)
-            precision, linear = precision + message[0] / temper, linear + message[1] / temper
-        else:
-            others.append((views[name], observed))
-    center, prior_precision = prior.center.to(like), prior.precision.to(like)
-    if prior.is_gaussian and not others:
-        root = covariance_root(precision + prior_precision)
-        return Rows(_solve(root, linear + center @ prior_precision), root, prior.constrain)
+    return posterior_from(Evidence.of(batch, views, temper), prior, start, n_steps)
+
+
+def posterior_from(
+    evidence: Evidence, prior: FactorPrior, start: Rows | None = None, n_steps: int = NEWTON_STEPS
+) -> Rows:
+    """In closed form, or by damped Gauss–Newton steps on each row until that row has settled."""
+    precision, linear = evidence.message
+    prior = prior._replace(center=prior.center.to(linear), precision=prior.precision.to(linear))
+    if prior.is_gaussian and not evidence.others.views:
+        root = covariance_root(precision + prior.precision)
+        return Rows(_solve(root, linear + prior.center @ prior.precision), root, prior.constrain)
     if start is None:
-        start = Rows(center.expand_as(linear), covariance_root(prior_precision), prior.constrain)
-    data = _Data(precision, linear, others, covariates, temper)
-    return _newton(data, prior._replace(center=center, precision=prior_precision), start, n_steps)
-
-
-def gaussian_message(
-    view: Summary, observed: Observed, covariates: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Λ and h in E log p(x | z) = hᵀ z − ½ zᵀ Λ z + constant."""
-    loadings, _, noise = view.mean
-    weights, present = (noise**-2).expand(len(loadings)), observed.present
-    if observed.mask is not None and (observed.mask != present[:, None]).any():
-        return weighted_message(view, observed, covariates, observed.mask * weights)
-    linear = observed.masked(_residual(view, observed, covariates)) @ (loadings * weights[:, None])
-    whole = (loadings.T * weights) @ loadings + torch.diag(weights @ view.variance.loadings)
-    return (whole if present.all() else present[:, None, None] * whole), linear
-
-
-def weighted_message(
-    view: Summary, observed: Observed, covariates: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`gaussian_message` with a noise precision for each cell, which is 0 at a hole."""
-    linear = (weights * _residual(view, observed, covariates)) @ view.mean.loadings
-    return _gram(view, weights), linear
-
-
-def _residual(view: Summary, observed: Observed, covariates: Tensor) -> Tensor:
-    residual = observed.values - view.mean.offsets[:, 0]
-    return residual - covariates @ view.mean.offsets[:, 1:].T if covariates.shape[-1] else residual
-
-
-class _Data(NamedTuple):
-    """The Gaussian views as one message, and the others as they are."""
-
-    precision: Tensor
-    linear: Tensor
-    others: list[tuple[Summary, Observed]]
-    covariates: Tensor
-    temper: float
-
-    def log_likelihood(self, factors: Tensor, ridge: Tensor) -> Tensor:
-        pull = (factors[:, None] @ self.precision)[:, 0] + ridge * factors
-        total = (factors * (self.linear - pull / 2)).sum(-1)
-        for view, observed in self.others:
-            predictor = view.mean.predictor(factors, self.covariates)
-            cells = view.likelihood.log_prob(predictor, view.mean.noise, observed)
-            total = total + cells / self.temper
-        return total
-
-    def curvature(self, factors: Tensor) -> tuple[Tensor, Tensor]:
-        """All of it, (rows, K, K), and the diagonal that uncertain loadings add, (rows, K)."""
-        total, ridge = self.precision.expand(len(factors), -1, -1), torch.zeros_like(factors)
-        for view, observed in self.others:
-            predictor = view.mean.predictor(factors, self.covariates)
-            weights = curvature(view.likelihood, predictor, view.mean.noise, observed) / self.temper
-            total, ridge = total + _gram(view, weights), ridge + weights @ view.variance.loadings
-        return total, ridge
-
-
-def _newton(data: _Data, prior: FactorPrior, rows: Rows, n_steps: int) -> Rows:
-    """Damped Gauss–Newton steps. A row that has settled is left alone, whatever the others do."""
-    moving = torch.ones_like(rows.mean[:, :1], dtype=torch.bool)
-    for _ in range(n_steps):
-        proposal, gain = _newton_step(data, prior, rows)
-        mean = torch.where(moving, proposal.mean, rows.mean)
-        rows = Rows(mean, torch.where(moving[..., None], proposal.root, rows.root), rows.constrain)
-        moving = moving & (gain[:, None] > SETTLED)
-        if not moving.any():
+        root = covariance_root(prior.precision)
+        start = Rows(prior.center.expand_as(linear), root, prior.constrain)
+    rows, gain = _newton_step(evidence, prior, start)
+    moving = torch.arange(len(gain), device=gain.device)
+    for _ in range(n_steps - 1):
+        moving = moving[gain > SETTLED]
+        if not len(moving):
             break
+        some, gain = _newton_step(evidence[moving], prior, rows.some(moving))
+        rows.mean[moving], rows.root[moving] = some.mean, some.root
     return rows
 
 
-def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Tensor]:
+def _newton_step(evidence: Evidence, prior: FactorPrior, rows: Rows) -> tuple[Rows, Tensor]:
     """The rows after one step, and the nats that it gained."""
     here = rows.mean
     prior_slope, prior_bend = _smoothed_prior(prior, rows)
@@ -221,12 +144,13 @@ def _newton_step(data: _Data, prior: FactorPrior, rows: Rows) -> tuple[Rows, Ten
     growth = torch.zeros_like(here) if prior.is_real else _growth(prior.constrain, here)
     shift = (growth * rows.root.square().sum(-1) / 2).clamp(-1, 1)
     factors = prior.constrain(here + shift)
-    bend, ridge = data.curvature(factors)
+    bend, ridge = evidence.curvature(factors)
 
     def objective(free: Tensor) -> Tensor:
         move = free - here
         pull = prior_slope - (move[:, None] @ prior_bend)[:, 0] / 2
-        return data.log_likelihood(prior.constrain(free + shift), ridge) + (move * pull).sum(-1)
+        z = prior.constrain(free + shift)
+        return evidence.log_likelihood(z) + (move * pull - ridge * z**2 / 2).sum(-1)
 
     with torch.enable_grad():
         point = here.detach().requires_grad_()
@@ -275,24 +199,6 @@ def _smoothed_prior(prior: FactorPrior, rows: Rows) -> tuple[Tensor, Tensor]:
         (slopes,) = torch.autograd.grad(prior.log_prob(points).sum(), points)
     bend = -(slopes * moves).mean(0) / moves.square().mean(0)
     return slopes.mean(0), torch.diag_embed(bend.maximum(prior.precision.diagonal() / 10))
-
-
-def _gram(view: Summary, weights: Tensor) -> Tensor:
-    """Σ_j weights_nj E[c_j c_jᵀ], (rows, K, K)."""
-    loadings = view.mean.loadings
-    pairs = zip(weights.split(_span(loadings), -1), loadings.split(_span(loadings)), strict=True)
-    total = sum(part @ _outer(columns) for part, columns in pairs)
-    spread = torch.diag_embed(weights @ view.variance.loadings)
-    return spread + torch.reshape(torch.as_tensor(total), spread.shape)
-
-
-def _span(loadings: Tensor) -> int:
-    """How many features' outer products to hold at once."""
-    return max(OUTER_CELLS // loadings.shape[-1] ** 2, 1)
-
-
-def _outer(loadings: Tensor) -> Tensor:
-    return (loadings[:, :, None] * loadings[:, None]).flatten(1)
 
 
 def covariance_root(precision: Tensor) -> Tensor:

@@ -46,10 +46,14 @@ class SizedCounts(dist.TorchDistribution):
         return self._given(self.log_size.sample(sample_shape)).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
+        coefficients = _log_coefficient(value, self.concentration)
+        return self.log_kernel(value) + self._total(coefficients).squeeze(-1)
+
+    def log_kernel(self, value: Tensor) -> Tensor:
+        """`log_prob` without the binomial coefficients, which the rates and size leave alone."""
         mode = self._most_likely_log_size(value)
         logits = self.logits + mode
         cells = value * logits - (value + self.concentration) * F.softplus(logits)
-        cells = cells + _log_coefficient(value, self.concentration)
         joint = self._total(cells) + self.log_size.log_prob(mode)
         _, curvature = self._derivatives(mode, value)
         return (joint + 0.5 * torch.log(2 * torch.pi / curvature)).squeeze(-1)

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from vpcca.guides.sparse import SparseGuide
-from vpcca.guides.sparse_rows import FactorPrior, Summary, row_posterior
+from vpcca.guides.sparse_cells import Evidence, Summary
+from vpcca.guides.sparse_rows import FactorPrior, posterior_from, row_posterior
 from vpcca.inference.draws import stratified_normal
 from vpcca.inference.latents import PRIOR_SHARE, WIDE_SHARE, WIDENING
 from vpcca.inference.sparse.predictive import has_cells
-from vpcca.model.batch import Batch
+from vpcca.model.batch import Batch, rows_per_chunk
 from vpcca.model.sparse import Parameters
+
+TEMPORARIES = 8  # about so many arrays of draws are alive at once
 
 
 def log_weights(guide: SparseGuide, batch: Batch, n_draws: int) -> Tensor:
@@ -52,23 +55,33 @@ def _sampled_weights(
 
     The prior's share bounds every weight by a multiple of the likelihood.
     """
-    rows = row_posterior(batch, views, prior)
+    evidence = Evidence.of(batch, views)
+    posterior = posterior_from(evidence, prior)
+    center = prior.constrain(posterior.mean)
+    constant = _log_likelihood(batch, views, center) - evidence.log_likelihood(center)
+
     n_wide, n_prior = math.ceil(WIDE_SHARE * n_draws), math.ceil(PRIOR_SHARE * n_draws)
     counts = [max(n_draws - n_wide - n_prior, 1), n_wide, n_prior]
-    width, device = len(prior.center), rows.mean.device
+    width, device = len(prior.center), center.device
     normal = [stratified_normal(count, width, device).double() for count in counts[:2]]
     from_prior = prior.constrain.inv(prior.distribution.sample((n_prior, 1))).double()
-    near = rows.free(torch.cat([normal[0], WIDENING * normal[1]]))
-    free = torch.cat([near, from_prior.expand(-1, len(batch), -1)])
-
-    moves = (free - rows.mean).permute(1, 2, 0)
-    distance = torch.linalg.solve_triangular(rows.root, moves, upper=False).square().sum(1).T
-    log_prior = prior.log_prob(free)
-    plain = rows.log_peak - distance / 2
-    wide = rows.log_peak - distance / (2 * WIDENING**2) - width * math.log(WIDENING)
     shares = (torch.tensor(counts, device=device) / sum(counts)).log()[:, None, None]
-    log_q = (torch.stack([plain, wide, log_prior]) + shares).logsumexp(0)
-    return _log_likelihood(batch, views, prior.constrain(free)) + log_prior - log_q
+
+    def weigh(some: slice) -> Tensor:
+        rows = posterior.some(some)
+        near = rows.free(torch.cat([normal[0], WIDENING * normal[1]]))
+        free = torch.cat([near, from_prior.expand(-1, len(rows.mean), -1)])
+        moves = (free - rows.mean).permute(1, 2, 0)
+        distance = torch.linalg.solve_triangular(rows.root, moves, upper=False).square().sum(1).T
+        log_prior = prior.log_prob(free)
+        plain = rows.log_peak - distance / 2
+        wide = rows.log_peak - distance / (2 * WIDENING**2) - width * math.log(WIDENING)
+        log_q = (torch.stack([plain, wide, log_prior]) + shares).logsumexp(0)
+        return evidence[some].log_likelihood(prior.constrain(free)) + log_prior - log_q
+
+    n_cells = sum(observed.values.shape[1] for observed in evidence.others.views.values())
+    size = rows_per_chunk(TEMPORARIES * n_draws * (width + n_cells))
+    return constant + torch.cat([weigh(slice(n, n + size)) for n in range(0, len(batch), size)], 1)
 
 
 def _log_likelihood(batch: Batch, views: Mapping[str, Summary], factors: Tensor) -> Tensor:

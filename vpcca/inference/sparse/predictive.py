@@ -12,7 +12,8 @@ from scipy import stats
 from torch import Tensor
 
 from vpcca.guides.sparse import SparseGuide
-from vpcca.guides.sparse_rows import FactorPrior, Rows, Summary, row_posterior
+from vpcca.guides.sparse_cells import Summary
+from vpcca.guides.sparse_rows import FactorPrior, Rows, row_posterior
 from vpcca.inference.draws import Forecast, stratified_normal
 from vpcca.inference.sparse.regions import forecast_rows
 from vpcca.model.batch import Batch

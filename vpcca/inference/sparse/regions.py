@@ -8,22 +8,14 @@ from region to region.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
 
 from vpcca.guides.sparse import Regions, SparseGuide
-from vpcca.guides.sparse_rows import (
-    FactorPrior,
-    Rows,
-    Summary,
-    covariance_root,
-    gaussian_message,
-    row_posterior,
-    weighted_message,
-)
+from vpcca.guides.sparse_cells import Evidence, Message, Summary, weighted_message
+from vpcca.guides.sparse_rows import FactorPrior, Rows, covariance_root, row_posterior
 from vpcca.model.batch import Batch, Observed
 
 MIN_ROWS = 5  # to a region
@@ -31,13 +23,6 @@ OVERLAP = 0.5  # of the mean squared distance to a centre: the scale on which re
 POOLING = 0.001  # of the covariance of all rows, so that no region rules a direction out
 WIDENING = 0.3  # how far a forecast's covariance moves to what one Gaussian would give
 DISTRUST = 0.5  # of a view's forecast variance: the most that is added to its seen cells' noise
-
-
-class Message(NamedTuple):
-    """log p(x | z) = hᵀ z − ½ zᵀ Λ z + constant."""
-
-    precision: Tensor  # Λ, (rows or 1, K, K)
-    linear: Tensor  # h, (rows, K)
 
 
 @torch.no_grad()
@@ -77,22 +62,15 @@ def forecast_rows(
     """
     like = views[view].mean.loadings
     regions = Regions(*(part.to(like) for part in regions))
-    covariates, n_factors = batch.covariates.to(like), like.shape[1]
-    precision, linear = (
-        like.new_zeros(1, n_factors, n_factors),
-        like.new_zeros(len(batch), n_factors),
-    )
-    for name, observed in batch.views.items():
-        if name != view:
-            message = gaussian_message(views[name], observed, covariates)
-            precision, linear = precision + message[0] / temper, linear + message[1] / temper
+    precision, linear = Evidence.of(batch.without(view), views, temper).message
+    precision = precision.view(-1, *precision.shape[-2:])
     whole = matched(regions.weights[:, None], regions.means[:, None], regions.covariances[:, None])
     pooled = regions._replace(covariances=regions.covariances.lerp(whole[1], POOLING))
     mean, covariance = mixture_posterior(pooled, Message(precision, linear))
     covariance = covariance.lerp(_inverse(precision + _inverse(whole[1])), WIDENING)
     if view not in batch.views:
         return Rows(mean, torch.linalg.cholesky(covariance), prior.constrain)
-    own = _own_message(views[view], batch.views[view], covariates, covariance)
+    own = _own_message(views[view], batch.views[view], batch.covariates.to(like), covariance)
     root = covariance_root(_inverse(covariance) + own.precision)
     surprise = own.linear[:, None] - mean[:, None] @ own.precision
     return Rows(mean + (surprise @ root @ root.mT)[:, 0], root, prior.constrain)
@@ -141,9 +119,7 @@ def _own_message(
     seen = observed.masked(torch.ones_like(observed.values)).to(noise)
     variance = (covariance * (loadings.T @ loadings)).sum((1, 2)) / len(loadings)
     extra = DISTRUST * (1 - seen.mean(1)) ** 2 * variance
-    return Message(
-        *weighted_message(view, observed, covariates, seen / (noise**2 + extra[:, None]))
-    )
+    return weighted_message(view, observed, covariates, seen / (noise**2 + extra[:, None]))
 
 
 def _inverse(matrices: Tensor) -> Tensor:
