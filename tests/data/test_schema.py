@@ -62,7 +62,12 @@ CONTAINERS = {
 def test_every_container_gives_the_same_batches(container, streamed, tmp_path, monkeypatch):
     if streamed:
         monkeypatch.setattr(stored, "BLOCK_CELLS", 1)
-        for limit in ("BLOCK_CELLS", "CACHED_CELLS_IF_DENSE", "CACHED_CELLS_OTHERWISE"):
+        for limit in (
+            "BLOCK_CELLS",
+            "LARGE_CELLS",
+            "CACHED_CELLS_IF_DENSE",
+            "CACHED_CELLS_OTHERWISE",
+        ):
             monkeypatch.setattr(scaled, limit, 1)
     cells = counts_with_holes()
     views = {"x": CONTAINERS[container](cells, tmp_path)}
@@ -119,8 +124,8 @@ def test_a_slice_of_a_backed_file_stays_on_disk(container, tmp_path):
 
 @pytest.mark.parametrize("offset", [0, 30, 1e6])
 @pytest.mark.parametrize("scale", [1e-40, 1, 1e31])
-def test_streamed_float32_is_scaled_as_well_as_float64(offset, scale, monkeypatch):
-    monkeypatch.setattr(scaled, "CACHED_CELLS_IF_DENSE", 1)
+def test_a_large_view_is_scaled_as_well_in_float32(offset, scale, monkeypatch):
+    monkeypatch.setattr(scaled, "LARGE_CELLS", 1)
     cells = (scale * np.random.default_rng(0).normal(offset, size=(200, 3))).astype(np.float32)
     values = Schema.learn([cells])([cells]).views["view1"].values
     np.testing.assert_allclose(values, standardised(cells.astype(float)), atol=3e-6)

@@ -19,6 +19,7 @@ from vpcca.model.batch import Observed
 # The most cells to keep as float32. Data that is sparse or on disk is so to save memory.
 CACHED_CELLS_IF_DENSE = 2**27
 CACHED_CELLS_OTHERWISE = 2**24
+LARGE_CELLS = 2**24
 MODEST_CENTER = 32  # scales from zero: float32 arithmetic then errs by 2e-6 of a scale at most
 
 
@@ -95,10 +96,10 @@ class ScaledView:
 
     @cached_property
     def _float32_will_do(self) -> bool:
-        """It is twice as quick, which is worth a last digit only for data read many times."""
+        """It is twice as quick, which is worth a last digit only for a large view."""
         center, scale = self.schema.center, self.schema.scale
         modest = (np.abs(center) <= MODEST_CENTER * scale) & (scale > 1e-30) & (scale < 1e30)
-        return self._streamed and bool(modest.all())
+        return len(self.stored) * len(center) > LARGE_CELLS and bool(modest.all())
 
     def _scale(self, cells: Any, out: np.ndarray) -> np.ndarray:
         """Write (cells − center) / scale into ``out``."""
