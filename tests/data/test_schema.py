@@ -77,6 +77,8 @@ def test_every_container_gives_the_same_batches(container, streamed, tmp_path, m
     np.testing.assert_allclose(data.matrix("x", [-2, -1]), expected[-2:], atol=1e-12)
     assert list(np.flatnonzero(~data.present("x"))) == [7]
 
+    for _ in range(scaled.PASSES_UNCACHED):
+        np.testing.assert_allclose(data.batch().views["x"][0], np.nan_to_num(expected), atol=1e-6)
     rows = np.array([140, 3, 7, 3, 70])
     values, mask = data.subset(slice(1, None)).batch(rows - 1).views["x"]
     assert values.dtype == torch.float32

@@ -101,7 +101,7 @@ class Dataset:
         return pd.DataFrame(np.asarray(values), self.index, schema.columns, copy=False)
 
     def fill(self, view: str, predictions: np.ndarray) -> Any:
-        """``predictions`` (rows, *shape), labelled, with the user's value in each observed cell."""
+        """``predictions`` (rows, *shape), labelled, and overwritten in each observed cell."""
         if view in self._views:
             flat = np.asarray(predictions).reshape(len(self), -1)
             filled = self._views[view].fill(self._locate(ALL), flat)

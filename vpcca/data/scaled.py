@@ -1,4 +1,4 @@
-"""One view on the model's scale: kept as a tensor when that is small, else streamed."""
+"""One view on the model's scale: streamed, or kept as a tensor if it is small and read often."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from vpcca.model.batch import Observed
 # The most cells to keep as float32. Data that is sparse or on disk is so to save memory.
 CACHED_CELLS_IF_DENSE = 2**27
 CACHED_CELLS_OTHERWISE = 2**24
+PASSES_UNCACHED = 2  # most calls after a fit read each row once, and need no copy
 LARGE_CELLS = 2**24
 MODEST_CENTER = 32  # scales from zero: float32 arithmetic then errs by 2e-6 of a scale at most
 
@@ -40,7 +41,7 @@ class ScaledView:
         self._modelled = self._order[schema.modelled]
         self._in_place = np.array_equal(self._modelled, np.arange(stored.width))
         limit = CACHED_CELLS_IF_DENSE if stored.dense_in_memory else CACHED_CELLS_OTHERWISE
-        self._streamed = len(stored) * len(self._modelled) > limit
+        self._is_small, self._rows_read = len(stored) * len(self._modelled) <= limit, 0
         n_seen = np.zeros(len(stored), np.int32)
         for rows, block in stored.blocks():
             n_seen[rows] = self._check_and_count(block)
@@ -48,8 +49,10 @@ class ScaledView:
         self.complete = bool((n_seen == len(self._modelled)).all())
 
     def observed(self, rows: Rows) -> Observed:
-        if self._streamed:
-            return self._observe(rows)
+        if not self._is_small or self._rows_read < PASSES_UNCACHED * len(self.stored):
+            observed = self._observe(rows)
+            self._rows_read += len(observed.values)
+            return observed
         values, mask = self._cache
         if isinstance(rows, slice):
             return Observed(values[rows], None if mask is None else mask[rows])
@@ -78,16 +81,16 @@ class ScaledView:
         return sparse.csr_array(self._modelled_cells(block)) if held is None else None
 
     def fill(self, rows: Rows, predictions: np.ndarray) -> np.ndarray:
-        """The user's own cells where there are any, and the flat ``predictions`` elsewhere."""
+        """The flat ``predictions``, overwritten with the user's own cells where there are any."""
         chosen, has_labels = positions(rows, len(self.stored)), self.schema.levels is not None
         kind = np.result_type(predictions, self.stored.values.dtype if has_labels else float)
-        filled = np.empty(predictions.shape, kind)
+        filled = predictions.astype(kind, copy=False)
         for span in spans(len(chosen), max(BLOCK_CELLS // self.stored.width, 64)):
             cells = self.stored.cells(chosen[span])
             if not has_labels:
                 cells = as_numbers(cells, self.stored)
             cells = cells.take(self._order, axis=1)
-            filled[span] = np.where(pd.isna(cells), predictions[span], cells)
+            filled[span] = np.where(pd.isna(cells), filled[span], cells)
         return filled
 
     @cached_property
