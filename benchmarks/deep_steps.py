@@ -3,7 +3,7 @@
     python benchmarks/deep_steps.py
 
 The bare step is a plain variational autoencoder of each view, with the same precision and
-optimiser. It has no jitter, no φ, no agreement term and no Pyro.
+optimisers. It has no jitter, no φ, no agreement term and no Pyro.
 """
 
 import time
@@ -18,7 +18,7 @@ from vpcca import DeepPCCA, datasets
 from vpcca.guides.encoders import input_shape
 from vpcca.inference.gradients import Gradients
 from vpcca.inference.runtime import isolated
-from vpcca.inference.steps import Objective, descend, make_optimiser
+from vpcca.inference.steps import Objective, descend, make_optimisers
 from vpcca.model.networks import has_bfloat16, reduced_precision
 
 ROUNDS, STEPS, RATE = 9, 5, 1e-4
@@ -27,7 +27,7 @@ ROUNDS, STEPS, RATE = 9, 5, 1e-4
 def steps(views, batch_size=200, **settings):
     """Our step and the bare one, each on a fresh batch of the same rows."""
     model, guide = DeepPCCA(**settings, device="cpu", random_state=0).build(views)
-    data, optimiser = model.reader.read(views), make_optimiser(guide.with_model())
+    data, optimisers = model.reader.read(views), make_optimisers(guide.with_model(), True)
     gradients = Gradients(Objective(guide, len(data)), lambda rows: data.batch(rows.numpy()))
     inputs = {}
     for view, (x, _) in data.batch().views.items():
@@ -38,7 +38,7 @@ def steps(views, batch_size=200, **settings):
 
     def ours():
         gradients(torch.randint(len(data), (batch_size,)))
-        descend(optimiser, RATE)
+        descend(optimisers, RATE)
 
     def bare():
         rows, loss = torch.randint(len(data), (batch_size,)), 0
@@ -54,7 +54,7 @@ def steps(views, batch_size=200, **settings):
             misfit = (model.decoders[view].network(z) - x[rows]).square().sum()
             loss = loss + misfit + (mean.square() + log_variance.exp() - log_variance).sum()
         (loss / batch_size).backward()
-        descend(optimiser, RATE)
+        descend(optimisers, RATE)
 
     return ours, bare
 

@@ -4,7 +4,7 @@ python benchmarks/mnist_ablation.py
 """
 
 import numpy as np
-from mnist_draws import right_share, train_judge
+from mnist_draws import drawn, right_share, train_judge
 from mnist_protocol import HEADINGS, ONE_VIEW, SHORT_EPOCHS, representation
 from reporting import SEEDS, print_row, print_table_head, timed
 
@@ -26,7 +26,8 @@ if __name__ == "__main__":
         for seed in SEEDS:
             fit = DeepPCCA(**settings, max_epochs=SHORT_EPOCHS, progress=False, random_state=seed)
             seconds.append(timed(fit.fit, splits.train.views))
-            drawn = [] if fit.published else [right_share(judge, fit, splits.test)]
-            results.append([*representation(fit.transform, splits, ONE_VIEW), *drawn])
+            results.append([*representation(fit.transform, splits, ONE_VIEW)])
+            if not fit.published:
+                results[-1].append(right_share(judge, drawn(fit, splits.test), splits.test))
         undefined = ["Not defined"] * fit.published
         print_row(name, f"{np.mean(seconds):.0f} s", *np.transpose(results), *undefined)

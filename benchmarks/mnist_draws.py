@@ -45,15 +45,15 @@ def drawn(fit, test, noise=True):
     return fit.sample_predictive(given, DRAWS, noise=noise)["noisy"][0].to_numpy()
 
 
-def right_share(judge, fit, test, noise=True):
-    return np.mean([judge(x) == test.labels[:DRAWN_ROWS] for x in drawn(fit, test, noise)])
+def right_share(judge, draws, test):
+    return np.mean([judge(images) == test.labels[:DRAWN_ROWS] for images in draws])
 
 
 def generation(fit, splits, figure):
     judge = train_judge(splits.train.views["noisy"], splits.train.labels)
     test, labels = splits.test.views[:DRAWN_ROWS], splits.test.labels[:DRAWN_ROWS]
     noisy, clean = (drawn(fit, splits.test, noise) for noise in (True, False))
-    right, right_clean = (right_share(judge, fit, splits.test, noise) for noise in (True, False))
+    right, right_clean = (right_share(judge, draws, splits.test) for draws in (noisy, clean))
     real = np.mean(judge(test["noisy"]) == labels)
 
     # Style is what is left of an image without its pixel noise, given its digit.

@@ -3,58 +3,20 @@
     python -m venv /tmp/peers && /tmp/peers/bin/pip install -r benchmarks/peers.txt -e .
     /tmp/peers/bin/python benchmarks/mnist_peers.py
 
-The peers' losses are their own. They also get our jitter, bfloat16 networks, weight decay and
+The peers' losses are their own. They also get our jitter, bfloat16 networks, optimisers and
 one-cycle rate. Each one's settings are chosen on the validation rows.
 """
 
-import itertools
-import time
-
 import numpy as np
 import torch
-from cca_zoo.deep import DCCA, DCCAE, DVCCAPrivate
-from mnist_protocol import HEADINGS, ONE_VIEW, SHORT_EPOCHS, SVM_ROWS, representation
+from mnist_contenders import Training, dcca, dccae, dvcca_private, flat
+from mnist_protocol import HEADINGS, ONE_VIEW, SHORT_EPOCHS, representation, validation_error
 from reporting import SEEDS, print_row, print_table_head, timed
-from torch import nn
 
 import vpcca
-from vpcca import DeepPCCA, datasets, metrics
-from vpcca.guides.encoders import ImageEncoder
-from vpcca.guides.jitter import MILD
-from vpcca.inference.steps import IMAGE_WEIGHT_DECAY, one_cycle
-from vpcca.model.decoders import ImageDecoder
-from vpcca.model.networks import Quick
+from vpcca import DeepPCCA, datasets
 
-SHAPE, BATCH = (28, 28), 200
 TRIAL_SHARE = 1 / 4  # of the time, for each setting that is tried
-
-
-class Encoder(nn.Module):
-    def __init__(self, n_out):
-        super().__init__()
-        self.network = Quick(nn.Sequential(ImageEncoder(SHAPE), nn.Linear(256, n_out)))
-
-    def forward(self, x):
-        images = x.unflatten(1, SHAPE)
-        return self.network(MILD(images) if self.training else images)
-
-
-def decoders(n_in):
-    return [Quick(ImageDecoder(n_in, SHAPE)) for _ in range(2)]
-
-
-def dcca(size):
-    return DCCA(size, [Encoder(size), Encoder(size)], reg_covar=1e-4)
-
-
-def dccae(size, lam):
-    return DCCAE(size, [Encoder(size), Encoder(size)], decoders(size), lam=lam, reg_covar=1e-4)
-
-
-def dvcca_private(size, n_private):
-    private = [Encoder(2 * n_private), Encoder(2 * n_private)]
-    return DVCCAPrivate(size, Encoder(2 * size), private, decoders(size + n_private), n_private)
-
 
 # Each peer's candidates: the learning rate, then the arguments of the function that makes it.
 PEERS = {
@@ -67,55 +29,8 @@ PEERS = {
 def trained(make, settings, views, seconds, seed):
     """The peer's transform of the rotated view, after ``seconds`` of processor time."""
     torch.manual_seed(seed)
-    (rate, *arguments), pixels = settings, [flat(views, name) for name in views.names]
-    scales = [(x.mean(), x.std()) for x in pixels]
-    inputs = [(x - center) / spread for x, (center, spread) in zip(pixels, scales, strict=True)]
-    model = make(*arguments)
-    descend(model, inputs, rate, seconds)
-
-    @torch.no_grad()
-    def encode(x, view):
-        return torch.cat([model.eval().encoders[view](part) for part in x.split(500)]).numpy()
-
-    def codes(views):
-        return encode((flat(views, "rotated") - scales[0][0]) / scales[0][1], 0)
-
-    if isinstance(model, DVCCAPrivate):
-        return lambda views: codes(views)[:, : model.n_components]
-    # As cca-zoo advises, linear CCA turns the encodings into canonical variates.
-    cca = vpcca.probabilistic_cca(*(encode(x[:SVM_ROWS], m) for m, x in enumerate(inputs)))
-    return lambda views: cca.transform(codes(views))
-
-
-def descend(model, inputs, rate, seconds):
-    matrices, others = (
-        [w for w in model.parameters() if (w.dim() > 1) == is_matrix] for is_matrix in (True, False)
-    )
-    groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
-    optimiser = torch.optim.AdamW(
-        groups, betas=(0.9, 0.99), weight_decay=IMAGE_WEIGHT_DECAY, fused=True
-    )
-    epochs = (torch.randperm(len(inputs[0])).split(BATCH) for _ in itertools.count())
-    began = time.process_time()
-    for rows in itertools.chain.from_iterable(epochs):
-        if (done := (time.process_time() - began) / seconds) >= 1:
-            return
-        for group in optimiser.param_groups:
-            group["lr"] = rate * one_cycle(done)
-        optimiser.zero_grad()
-        model.loss({"views": [x[rows] for x in inputs]})["objective"].backward()
-        optimiser.step()
-
-
-def flat(views, name):
-    return torch.as_tensor(views[name]).flatten(1)
-
-
-def validation_error(transform, splits):
-    parts = (splits.train, splits.validation)
-    return metrics.linear_svm_error(
-        *((transform(part.views[:SVM_ROWS]), part.labels[:SVM_ROWS]) for part in parts)
-    )
+    rate, *arguments = settings
+    return Training(make(*arguments), views).by_our_recipe(rate, seconds).transform()
 
 
 def leading(cca, size):

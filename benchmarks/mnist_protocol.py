@@ -14,7 +14,7 @@ from vpcca import metrics
 ONE_VIEW, BOTH_VIEWS = ["rotated"], ["rotated", "noisy"]
 HEADINGS = "SVM error", "ACC", "NMI"
 SVM_ROWS = 10_000
-SHORT_EPOCHS = 4  # of the fits that are set beside each other
+SHORT_EPOCHS = 2  # of the fits that are set beside each other
 DEGREES = (5, 10, 20, 30, 50)
 PIXELS, WIDTH, LATENTS = 28 * 28, 1024, 60
 
@@ -37,6 +37,14 @@ def representation(transform, splits, views):
     degree = max(degree for degree in DEGREES if accuracy[degree] >= best - margin)
     scores = clustered(test, degree)
     return metrics.linear_svm_error(train, test, validation), scores.accuracy, scores.nmi
+
+
+def validation_error(transform, splits):
+    """The validation rows' SVM error from the rotated view, by which settings are chosen."""
+    parts = splits.train, splits.validation
+    return metrics.linear_svm_error(
+        *((transform(p.views[:SVM_ROWS].select(ONE_VIEW)), p.labels[:SVM_ROWS]) for p in parts)
+    )
 
 
 def dense_encoder(dropout):

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from pose_cameras import CAMERAS, descriptor, picture
-from reporting import print_row, print_table_head
+from reporting import SEEDS, print_row, print_table_head
 from sklearn.base import BaseEstimator
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
@@ -38,7 +38,6 @@ TRIALS = {
 }
 FRAME_STEP = {"walking": 4, "jogging": 2}  # of 120 frames a second
 RATES = np.arange(10, 0, -1) / 10
-SEEDS = range(3)
 NOISES = np.logspace(-6, 1, 15)  # of a Gaussian process, against a signal variance of 1
 STYLES = {
     "Linear regression": {"color": "#D9D9D9", "linewidth": 4},

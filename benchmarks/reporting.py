@@ -7,11 +7,20 @@ import numpy as np
 SEEDS = (0, 1, 2)
 
 
+class Stopwatch:
+    def __init__(self):
+        self.began = time.process_time(), time.perf_counter()
+
+    @property
+    def seconds(self):
+        """The processor's on one thread, where other work may share the machine, else wall."""
+        return min(time.process_time() - self.began[0], time.perf_counter() - self.began[1])
+
+
 def timed(function, *arguments):
-    """Seconds: the processor's on one thread, where other work may share the machine, else wall."""
-    began = np.array([time.process_time(), time.perf_counter()])
+    stopwatch = Stopwatch()
     function(*arguments)
-    return min([time.process_time(), time.perf_counter()] - began)
+    return stopwatch.seconds
 
 
 def print_table_head(*headings):

@@ -9,7 +9,10 @@ from scipy import stats
 from torch import nn
 
 from vpcca import DeepPCCA
-from vpcca.inference import normal_forecast
+from vpcca.estimators import deep_fit
+from vpcca.inference import normal_forecast, svi
+from vpcca.inference.gradients import Gradients
+from vpcca.inference.muon import orthogonalised
 from vpcca.model.networks import Dense, Dropout
 from vpcca.model.normal import QuickNormal
 
@@ -88,3 +91,34 @@ def test_imputing_gives_the_predictions_of_the_rows_with_holes(three_view_fit, t
 def test_too_large_a_result_is_refused_before_any_cell_is_read(three_view_fit, call, size):
     with pytest.raises(ValueError, match=f"{size}.* in parts"):
         call(three_view_fit, {"a": np.broadcast_to(np.inf, (300_000_000, 6))})
+
+
+def test_a_long_epoch_is_cut_into_parts_that_show_each_row_once(monkeypatch, three_views):
+    seen, step = [], Gradients.__call__
+    monkeypatch.setattr(svi, "MAX_STEPS", 2)
+    monkeypatch.setattr(
+        Gradients, "__call__", lambda self, rows: seen.append(rows) or step(self, rows)
+    )
+    fit = DeepPCCA(2, 1, max_epochs=1, batch_size=50, random_state=0).fit(three_views)
+    assert len(fit.history_) == 3
+    assert sorted(torch.cat(seen).tolist()) == list(range(255))
+
+
+@pytest.mark.parametrize("shape", [(8, 20), (20, 8)])
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    found = u.T @ orthogonalised(u * torch.linspace(0.1, 1, 8) @ vt).float() @ vt.T
+    torch.testing.assert_close(found, found.diag().diag(), atol=0.05, rtol=0)
+    assert 0.6 < found.diag().min() < found.diag().max() < 1.25
+
+
+def test_a_brisk_fit_of_images_resumes_exactly(monkeypatch, tmp_path):
+    monkeypatch.setattr(deep_fit, "BRISK_ROWS", 1)
+    images = {name: np.random.default_rng(0).normal(size=(40, 3, 3)) for name in "ab"}
+    estimator, path = DeepPCCA(2, 1, max_epochs=2, random_state=0), tmp_path / "checkpoint"
+    unbroken = estimator.fit(images).transform(images)
+    with pytest.raises(ZeroDivisionError):
+        estimator.fit(images, callback=lambda *_: path.exists() and 1 / 0, checkpoint=path)
+    assert np.array_equal(estimator.fit(images, checkpoint=path).transform(images), unbroken)
+    monkeypatch.undo()
+    assert not np.allclose(estimator.fit(images).transform(images), unbroken)

@@ -214,7 +214,7 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         check_draws_fit(n_draws, len(rows), 8 * (fit._n_columns() + fit._latent_width()))
         data = fit._read(rows)
         with fit._drawing(random_state):
-            batch = Batch({}, data.batch().covariates).to(fit._device)
+            batch = Batch({}, data.covariates).to(fit._device)
             traces = (poutine.trace(fit.model_).get_trace(batch) for _ in range(n_draws))
             return labelled.prior(traces, fit._shown, fit._site_axes, data)
 

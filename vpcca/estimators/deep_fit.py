@@ -29,6 +29,7 @@ MIN_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_CELLS = 256, 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
 AUGMENTED_LENGTH = 2.3  # times the steps: images that vary more take longer to learn
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
+BRISK_ROWS = 2000  # for each epoch: on fewer, Muon overfits before the decoders have learned
 WARM_SHARE, WARM_PACE = 1 / 8, 1 / 4  # of the first fit's epochs and learning rate
 LINEAR_PACE = 1 / 2  # of the learning rate, from a linear start
 FEW_ROWS = 100  # below this, the held-out rows are too few to show any gain
@@ -71,12 +72,15 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
     guide = started(settings, training, n_shared)
     linear, epochs = starts_linear(settings, data.schema), _epochs(settings, training)
     pace = LINEAR_PACE if linear else 1.0
-    outcome = _train(settings, guide, training, held_out, epochs, pace, monitor)
+    brisk = len(training) >= BRISK_ROWS * epochs
+    schedule = _schedule(settings, epochs, pace)._replace(brisk=brisk)
+    outcome = _train(guide, training, held_out, schedule, monitor)
     gain = outcome.gain
     if outcome.stopped_early and not monitor.interrupted:
         # The best epoch came at a high learning rate, so it has yet to settle.
         epochs = min(len(monitor.records) // 4, epochs - len(monitor.records))
-        gain += _train(settings, guide, training, held_out, epochs, pace / 4, monitor).gain
+        settling = _schedule(settings, epochs, pace / 4)
+        gain += _train(guide, training, held_out, settling, monitor).gain
     guide.epochs_run += len(monitor.records)
 
     # On few rows, the linear start from all of them beats a small gain that cost some of them.
@@ -103,17 +107,21 @@ def _go_on(
     epochs = _epochs(settings, training)
     if brief:
         epochs = max(int(WARM_SHARE * (int(earlier.epochs_run) or epochs)), 1)
-    outcome = _train(settings, guide, training, held_out, epochs, WARM_PACE, monitor, brief)
-    return guide, outcome.converged
+    schedule = _schedule(settings, epochs, WARM_PACE)._replace(adapting=brief)
+    return guide, _train(guide, training, held_out, schedule, monitor).converged
 
 
 def _epochs(settings: DeepPCCA, training: Dataset) -> int:
+    """How many epochs to run, with each of `svi.parts_of_epoch` counted as one."""
     layouts = training.schema.layouts
+    parts = svi.parts_of_epoch(len(training), settings.batch_size)
+    if settings.max_epochs:
+        return settings.max_epochs * parts
     steps = STEPS * min(STEP_CELLS / total_outputs(layouts), 1)
     if settings.augment and any(layout.is_image for layout in layouts.values()):
         steps *= AUGMENTED_LENGTH
     epochs = steps / math.ceil(len(training) / settings.batch_size)
-    return settings.max_epochs or int(np.clip(epochs, MIN_EPOCHS, MAX_EPOCHS))
+    return max(int(np.clip(epochs, 1, MAX_EPOCHS)) * parts, MIN_EPOCHS)
 
 
 def _carried_over(settings: DeepPCCA, data: Dataset, earlier: DeepGuide) -> DeepGuide:
@@ -154,24 +162,19 @@ def _train_priors_alone(
     return not learned or svi.train_only(learned, guide, _sample(data).to(guide.device), monitor)
 
 
+def _schedule(settings: DeepPCCA, epochs: int, pace: float) -> svi.Schedule:
+    rate = settings.learning_rate * pace
+    return svi.Schedule(epochs, settings.batch_size, rate, settings.num_particles)
+
+
 def _train(
-    settings: DeepPCCA,
     guide: DeepGuide,
     training: Dataset,
     held_out: Batch | None,
-    epochs: int,
-    pace: float,
+    schedule: svi.Schedule,
     monitor: Monitor,
-    adapting: bool = False,
 ) -> svi.Outcome:
     rows = svi.Rows(len(training), lambda positions: training.batch(positions.numpy()))
-    schedule = svi.Schedule(
-        epochs,
-        settings.batch_size,
-        settings.learning_rate * pace,
-        settings.num_particles,
-        adapting,
-    )
     outcome = svi.train(guide, rows, held_out and held_out.to(guide.device), schedule, monitor)
     measure_doubt(guide, _sample(training).to(guide.device))
     return outcome

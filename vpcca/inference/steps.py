@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from pyro.infer import Trace_ELBO
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from vpcca.guides.deep import DeepGuide
 from vpcca.guides.encoders import ImageEncoder
+from vpcca.inference.muon import Muon
 from vpcca.model.batch import Batch
 
 WARM_UP = 0.1  # the share of the steps in which the learning rate rises
@@ -33,26 +36,28 @@ class Objective(nn.Module):
         return loss, -loss.detach() + (guide.last_penalty if guide.training else 0)
 
 
-def make_optimiser(pair: nn.Module) -> torch.optim.Optimizer:
-    """AdamW that decays matrices alone, and those of the image encoders strongly.
+def make_optimisers(networks: nn.Module, brisk: bool) -> list[Optimizer]:
+    """AdamW that decays matrices alone. If ``brisk``, Muon takes those of the image encoders.
 
-    Left free, the image encoders learn the pairs by heart, and agree on the training rows only.
+    They decay strongly: left free, they learn the pairs by heart and agree on training rows only.
     """
-    images = (module for module in pair.modules() if isinstance(module, ImageEncoder))
+    images = (module for module in networks.modules() if isinstance(module, ImageEncoder))
     strong = {weight for module in images for weight in module.parameters()}
     by_decay = defaultdict(list)
-    for weight in filter(lambda weight: weight.requires_grad, pair.parameters()):
+    for weight in filter(lambda weight: weight.requires_grad, networks.parameters()):
         decay = IMAGE_WEIGHT_DECAY if weight in strong else WEIGHT_DECAY
         by_decay[decay if weight.dim() > 1 else 0.0].append(weight)
+    muon = [Muon(by_decay.pop(IMAGE_WEIGHT_DECAY), IMAGE_WEIGHT_DECAY)] if brisk and strong else []
     groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    return [torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True), *muon]
 
 
-def descend(optimiser: torch.optim.Optimizer, rate: float) -> None:
-    for group in optimiser.param_groups:
-        group["lr"] = rate
-    optimiser.step()
-    optimiser.zero_grad()
+def descend(optimisers: Iterable[Optimizer], rate: float) -> None:
+    for optimiser in optimisers:
+        for group in optimiser.param_groups:
+            group["lr"] = rate
+        optimiser.step()
+        optimiser.zero_grad()
 
 
 def one_cycle(done: float) -> float:

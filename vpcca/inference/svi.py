@@ -16,13 +16,14 @@ from vpcca.inference.checkpoints import State
 from vpcca.inference.gradients import Gradients
 from vpcca.inference.monitor import Monitor, Record
 from vpcca.inference.runtime import own_noise
-from vpcca.inference.steps import Objective, descend, make_optimiser, one_cycle
+from vpcca.inference.steps import Objective, descend, make_optimisers, one_cycle
 from vpcca.model import ranks
 from vpcca.model.batch import Batch
 from vpcca.model.program import mode
 
 PATIENCE = 0.2  # the share of the epochs to wait for a better held-out objective
 MAX_RECOVERIES = 3
+MAX_STEPS = 1000  # between two looks at the held-out rows, and so two checkpoints
 FEW_STEPS, FEW_RATE = 30, 0.1
 
 
@@ -38,7 +39,8 @@ class Schedule(NamedTuple):
     batch_size: int
     learning_rate: float
     num_particles: int
-    adapting: bool  # a trained fit to new priors
+    adapting: bool = False  # a trained fit to new priors
+    brisk: bool = False  # see `make_optimisers`
 
 
 class Outcome(NamedTuple):
@@ -69,6 +71,11 @@ def train(
     return run.finish()
 
 
+def parts_of_epoch(n_rows: int, batch_size: int) -> int:
+    """A long pass over the rows is cut into parts, each of which counts as an epoch here."""
+    return math.ceil(n_rows / batch_size / MAX_STEPS)
+
+
 def train_only(
     weights: list[nn.Parameter], guide: DeepGuide, batch: Batch, monitor: Monitor
 ) -> bool:
@@ -80,7 +87,7 @@ def train_only(
             if not elbo.isfinite():
                 raise FloatingPointError("The loss is not finite. Check your priors.")
             loss.backward(inputs=weights)
-            descend(optimiser, FEW_RATE * one_cycle((step + 0.5) / FEW_STEPS))
+            descend([optimiser], FEW_RATE * one_cycle((step + 0.5) / FEW_STEPS))
             note({"elbo": elbo.item()})
     return True
 
@@ -112,12 +119,13 @@ class _Run:
         self, guide: DeepGuide, rows: Rows, held_out: Batch | None, schedule: Schedule
     ) -> None:
         self.guide, self.rows, self.held_out, self.schedule = guide, rows, held_out, schedule
-        self.n_batches = math.ceil(rows.size / schedule.batch_size)
-        if rows.size // self.n_batches < ranks.count():
+        self.n_parts = parts_of_epoch(rows.size, schedule.batch_size)
+        self.n_batches = math.ceil(rows.size / self.n_parts / schedule.batch_size)
+        if rows.size // (self.n_parts * self.n_batches) < ranks.count():
             raise ValueError(f"A batch has too few rows to share among {ranks.count()} processes.")
         self.pair = guide.with_model()
         self.gradients = Gradients(Objective(guide, rows.size, schedule.num_particles), rows.fetch)
-        self.optimiser = make_optimiser(self.pair)
+        self.optimisers = make_optimisers(self.pair, schedule.brisk)
         self.measure = "held_out_elbo" if schedule.adapting else "held_out_objective"
         first = ranks.of_first(_validate(guide, held_out)).get(self.measure, -math.inf)
         self.course = _Course(first, first if math.isfinite(first) else -math.inf, self._weights())
@@ -135,14 +143,14 @@ class _Run:
         """The epoch's record, or None if it went wrong and was undone."""
         course = self.course
         rate = self.schedule.learning_rate / 10**course.recoveries
-        elbos, order = [], torch.randperm(self.rows.size)
+        elbos, order = [], self._shuffled_part()
         with mode(self.pair.values(), training=True), own_noise():
             for step, positions in enumerate(order.tensor_split(self.n_batches)):
                 done = (course.epoch + (step + 0.5) / self.n_batches) / self.schedule.epochs
                 for _, encoder in self.guide.encoders.items():
                     encoder.done = done
                 elbos.append(self.gradients(positions))
-                descend(self.optimiser, rate * one_cycle(done))
+                descend(self.optimisers, rate * one_cycle(done))
         course.epoch += 1
         record = {"elbo": torch.stack(elbos).mean().item(), **_validate(self.guide, self.held_out)}
         record = ranks.of_first(record)
@@ -156,7 +164,7 @@ class _Run:
                 f"{rate:g}. Lower learning_rate, or check your priors and networks."
             )
         self.pair.load_state_dict(course.best_weights)
-        self.optimiser = make_optimiser(self.pair)
+        self.optimisers = make_optimisers(self.pair, self.schedule.brisk)
         return None
 
     def offer(self, score: float) -> None:
@@ -176,13 +184,21 @@ class _Run:
         return Outcome(levelled and not course.recoveries, self.has_stalled, gain)
 
     def state(self) -> State:
-        weights, optimiser = self.pair.state_dict(), self.optimiser.state_dict()
-        return {"course": vars(self.course), "weights": weights, "optimiser": optimiser}
+        weights, moments = self.pair.state_dict(), [each.state_dict() for each in self.optimisers]
+        return {"course": vars(self.course), "weights": weights, "optimisers": moments}
 
     def load(self, state: State) -> None:
         self.course = _Course(**state["course"])
         self.pair.load_state_dict(state["weights"])
-        self.optimiser.load_state_dict(state["optimiser"])
+        for optimiser, moments in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(moments)
+
+    def _shuffled_part(self) -> Tensor:
+        """The parts have a seed of their own, so that a checkpoint need not hold them."""
+        whole, part = divmod(self.course.epoch, self.n_parts)
+        order = torch.randperm(self.rows.size, generator=torch.Generator().manual_seed(whole))
+        rows = order.tensor_split(self.n_parts)[part].sort().values
+        return rows[torch.randperm(len(rows))]
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in self.pair.state_dict().items()}
