@@ -15,6 +15,7 @@ from vpcca import DeepPCCA, SparsePCCA, metrics
 from vpcca.cli import main
 from vpcca.inference.gradients import Gradients
 from vpcca.inference.steps import Objective
+from vpcca.model import ranks
 
 
 def simulate(n_rows, seed=0):
@@ -73,7 +74,9 @@ def sparse_fits(folder):
     results = {}
     for method in "variational", "map", "svi":
         fit = SparsePCCA(method=method, n_regions=2, random_state=0)
-        fit.fit(views, checkpoint=folder / method)
+        for _ in range(1 if method == "svi" else 2):  # the second time it resumes
+            fit.fit(views, checkpoint=folder / method)
+            ranks.of_all(None)  # the first process has written
         cells = fit.predict({"a": new["a"]}, "c").ravel().tolist()
         results[method] = {
             "cells": cells,

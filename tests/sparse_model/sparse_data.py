@@ -47,7 +47,8 @@ def blocks_of(views, covariates=None):
     present = np.column_stack([~np.isnan(x).all(1) for x in arrays])
     covariates = np.empty((len(present), 0)) if covariates is None else covariates
     widths = [x.shape[1] for x in arrays]
-    return cut(lambda v, chosen: Dense.of(arrays[v][chosen]), present, widths, covariates, True)
+    layout = present, widths, covariates, True, torch.device("cpu")
+    return cut(lambda view, chosen: Dense.of(arrays[view][chosen]), *layout)
 
 
 def has_pattern(fit, pattern):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+import torch
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GridSearchCV
@@ -163,3 +164,22 @@ def test_a_priors_own_settings_are_checked():
 def test_pure_noise_has_no_active_factor(seed):
     noise = {"noise": np.random.default_rng(seed).normal(size=(200, 10))}
     assert not vpcca.SparsePCCA(random_state=0).fit(noise).active_.any(axis=None)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("ignore:.*has not converged")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"n_regions": 3},
+        {"method": "map"},
+        {"method": "nuts", "max_iter": 50},
+        {"likelihoods": {"a": "student_t"}},
+    ],
+)
+def test_a_gpu_gives_the_cpus_fit(settings):
+    views = punch(simulate()[0], cells=0.1, whole=0.1)
+    cpu, gpu = (model(device=device, **settings).fit(views) for device in ("cpu", "cuda"))
+    assert gpu.guide_.device.type == "cuda"
+    assert gpu.score(views) == pytest.approx(cpu.score(views), abs=0.3)
+    assert np.std(gpu.predict(views, "b") - cpu.predict(views, "b")) < 0.1

@@ -84,3 +84,14 @@ def test_intervals_agree_with_predictive_draws_and_include_the_loadings_uncertai
     draws = fit.sample_predictive(new, 4000)["a"].quantile([0.05, 0.95], ["chain", "draw"])
     assert (np.abs(draws.to_numpy() - [lower, upper]) / (upper - lower)).max() < 0.08
     assert (upper - lower)[0].mean() > 1.5 * (upper - lower)[1:].mean()
+
+
+@pytest.mark.filterwarnings("ignore:.*has not converged")
+def test_a_normal_views_interval_agrees_with_draws_under_another_prior_and_likelihood():
+    views, _ = simulate()
+    priors, kinds = {"factors": dist.StudentT(2.0)}, {"b": "student_t"}
+    fit = model(priors=priors, likelihoods=kinds, max_iter=12).fit(views)
+    new = {"b": np.vstack([views["b"][:3], np.full(8, np.nan)])}  # the last has the prior's tails
+    lower, upper = fit.predict_interval(new, "a", level=0.95)
+    draws = fit.sample_predictive(new, 4000)["a"].quantile([0.025, 0.975], ["chain", "draw"])
+    assert (np.abs(draws.to_numpy() - [lower, upper]) / (upper - lower)).mean((0, 2)).max() < 0.06

@@ -13,23 +13,22 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from vpcca.data import Dataset, Schema, Views
 from vpcca.estimators import labelled, sparse_results
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
 from vpcca.estimators.engine import MEAN_DRAWS, Forecaster
-from vpcca.estimators.sparse_checks import check_regions, check_size, obstacle
+from vpcca.estimators.sparse_checks import check_priors, check_size, obstacle
 from vpcca.estimators.sparse_solvers import Problem
-from vpcca.guides.sparse import Regions, SparseGuide, check_support
+from vpcca.guides.sparse import Regions, SparseGuide
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device
 from vpcca.inference.sparse import evidence, predictive
 from vpcca.model.batch import Batch, rows_per_chunk
 from vpcca.model.likelihoods import Normal, StudentT
 from vpcca.model.priors import PriorChoice, check_names
-from vpcca.model.sparse import SparseModel, prior_sites
+from vpcca.model.sparse import SparseModel
 
 METHODS = "auto", "variational", "map", "svi", "nuts"
 MAX_REGIONS = 256
@@ -77,7 +76,8 @@ class SparsePCCA(MultiViewEstimator):
     warm_start
         Whether `fit` goes on from the last fit.
     device
-        For SVI, NUTS and predictions. The default is CUDA when it is present.
+        For the products with the data, SVI, NUTS and predictions. The default is CUDA when it
+        is present.
 
     Attributes
     ----------
@@ -189,19 +189,7 @@ class SparsePCCA(MultiViewEstimator):
             raise ValueError("method='map' has one noise level a view, so noise must be 'view'.")
 
     def _check_priors(self, schema: Schema) -> None:
-        priors = self.priors or {}
-        noiseless = [f"noise_{v}" for v, at in schema.views.items() if not at.likelihood.has_noise]
-        noiseless += ["noise"] * (len(noiseless) == len(schema.views))
-        check_names(priors, [s for s in prior_sites(schema.views) if s not in noiseless], "site")
-        for site, prior in priors.items():
-            if isinstance(prior, Distribution):
-                check_support(site, prior)
-        if self.n_regions > 1:
-            check_regions(schema, priors, self.method)
-        if self.method in ("variational", "map") and (cause := obstacle(schema, priors)):
-            raise ValueError(
-                f"method={self.method!r} cannot serve {cause}. Use 'auto', 'svi' or 'nuts'."
-            )
+        check_priors(schema, self.priors or {}, self.method, self.n_regions)
 
     def _learn_schema(self, views: Any, covariates: Any) -> Schema:
         views = Views(views)
@@ -274,7 +262,7 @@ class SparsePCCA(MultiViewEstimator):
 
     def _shown(self, site: str, values: Tensor) -> Tensor:
         """Draws of a site with the active factors alone, and with all the user's columns."""
-        view, axes = self._describe(site)
+        view, axes = sparse_results.describe(self.model_, site)
         if "factor" in axes:
             own = site == f"loadings_{view}"
             values = self._active(self.model_.in_all_columns(view, values, 0 if own else np.nan))
@@ -284,7 +272,7 @@ class SparsePCCA(MultiViewEstimator):
         return values
 
     def _site_axes(self, site: str) -> labelled.Axes:
-        view, axes = self._describe(site)
+        view, axes = sparse_results.describe(self.model_, site)
         known = {
             "row": ("row", None),
             "factor": ("factor", self._latent_names()),
@@ -292,23 +280,6 @@ class SparsePCCA(MultiViewEstimator):
             "feature": sparse_results.output_labels(self.schema_.view(view)),
         }
         return dict(known[axis] for axis in axes)
-
-    def _describe(self, site: str) -> tuple[str, tuple[str, ...]]:
-        """A site's view, and its axes where its shape tells them. The factors' view is any."""
-        model, views = self.model_, list(self.schema_.views)
-        if site == "factors":
-            return views[0], ("row", "factor")
-        for name, prior in model.priors.items():
-            if site == name or site in prior.hyperpriors:
-                kind, _, view = name.partition("_")
-                axes = {"loadings": ("feature", "factor"), "offsets": ("feature", "offset")}.get(
-                    kind, ("factor",) if kind == "factors" else ("feature",)
-                )
-                shape = prior.shape if site == name else prior.hyperpriors[site].shape()
-                is_tail = shape and shape == prior.shape[-len(shape) :]
-                if is_tail and (kind != "noise" or shape[0] == model.layouts[view].n_outputs):
-                    return view or views[0], axes[-len(shape) :]
-        return views[0], ()
 
     def _forecaster(self, n_draws: int, common: bool) -> Forecaster:
         if not common:

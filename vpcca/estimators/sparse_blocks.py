@@ -36,7 +36,7 @@ def as_blocks(data: Dataset, device: torch.device) -> Blocks:
         [layout.n_outputs for layout in data.schema.layouts.values()],
         data.covariates.numpy(),
         hold=len(data) <= most_held_rows(data),
-        device=None if device.type == "cpu" else device,
+        device=device,
     )
 
 

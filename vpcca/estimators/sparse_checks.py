@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from torch.distributions import Distribution
+
 from vpcca.data import Schema
+from vpcca.guides.sparse import check_support
 from vpcca.model.likelihoods import Normal
-from vpcca.model.priors import PriorChoice
-from vpcca.model.sparse import view_prior
+from vpcca.model.priors import PriorChoice, check_names
+from vpcca.model.sparse import prior_sites, view_prior
 from vpcca.model.sparse_priors import ARD, GammaPrecision
 
 MAX_NUTS_CELLS = 2**25
@@ -32,7 +35,23 @@ def obstacle(schema: Schema, priors: Mapping[str, PriorChoice]) -> str | None:
     return None
 
 
-def check_regions(schema: Schema, priors: Mapping[str, PriorChoice], method: str) -> None:
+def check_priors(
+    schema: Schema, priors: Mapping[str, PriorChoice], method: str, n_regions: int
+) -> None:
+    """Raise if a prior has no site, or the method or the regions cannot serve it."""
+    noiseless = [f"noise_{v}" for v, at in schema.views.items() if not at.likelihood.has_noise]
+    noiseless += ["noise"] * (len(noiseless) == len(schema.views))
+    check_names(priors, [s for s in prior_sites(schema.views) if s not in noiseless], "site")
+    for site, prior in priors.items():
+        if isinstance(prior, Distribution):
+            check_support(site, prior)
+    if n_regions > 1:
+        _check_regions(schema, priors, method)
+    if method in ("variational", "map") and (cause := obstacle(schema, priors)):
+        raise ValueError(f"method={method!r} cannot serve {cause}. Use 'auto', 'svi' or 'nuts'.")
+
+
+def _check_regions(schema: Schema, priors: Mapping[str, PriorChoice], method: str) -> None:
     """Raise unless forecasts can come from regions."""
     needs = {
         "two or more views": len(schema.views) > 1,

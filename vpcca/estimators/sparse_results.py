@@ -19,6 +19,7 @@ from vpcca.inference.sparse.handover import factor_units
 from vpcca.inference.sparse.moves import ACTIVE
 from vpcca.model.batch import Observed
 from vpcca.model.likelihoods import Categorical, NegativeBinomial
+from vpcca.model.sparse import SparseModel
 
 SIGNIFICANCE = 3.0  # standard deviations of a column's χ² above what noise would give
 
@@ -67,6 +68,24 @@ def _explained(view: Summary, spread: Tensor) -> Tensor:
 def _stands_out(view: Summary) -> Tensor:
     ratio = view.mean.loadings**2 / view.variance.loadings.clamp(min=1e-30)
     return ratio.mean(0) > SIGNIFICANCE * (2 / len(ratio)) ** 0.5
+
+
+def describe(model: SparseModel, site: str) -> tuple[str, tuple[str, ...]]:
+    """A site's view, and its axes where its shape tells them. The factors' view is any."""
+    views = list(model.layouts)
+    if site == "factors":
+        return views[0], ("row", "factor")
+    for name, prior in model.priors.items():
+        if site == name or site in prior.hyperpriors:
+            kind, _, view = name.partition("_")
+            axes = {"loadings": ("feature", "factor"), "offsets": ("feature", "offset")}.get(
+                kind, ("factor",) if kind == "factors" else ("feature",)
+            )
+            shape = prior.shape if site == name else prior.hyperpriors[site].shape()
+            is_tail = shape and shape == prior.shape[-len(shape) :]
+            if is_tail and (kind != "noise" or shape[0] == model.layouts[view].n_outputs):
+                return view or views[0], axes[-len(shape) :]
+    return views[0], ()
 
 
 def output_labels(view: ViewSchema) -> tuple[str, pd.Index]:

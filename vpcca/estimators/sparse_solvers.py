@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,27 +12,26 @@ import torch
 from torch.distributions import Distribution
 
 from vpcca.data import Dataset
-from vpcca.estimators.sparse_blocks import as_blocks, presence, some_rows
+from vpcca.estimators.sparse_blocks import as_blocks, presence
 from vpcca.estimators.sparse_checks import all_normal, obstacle
+from vpcca.estimators.sparse_closed_form import SWEEPS, TOLERANCE, ClosedForm, quietly
 from vpcca.guides.sparse import SparseGuide
 from vpcca.inference.monitor import Monitor
-from vpcca.inference.sparse import handover, nuts, predictive, regions, search, start, svi
-from vpcca.inference.sparse import map as majorise
-from vpcca.inference.sparse.blocks import Blocks
+from vpcca.inference.sparse import handover, nuts, predictive, regions, svi
 from vpcca.inference.sparse.handover import Estimate
 from vpcca.inference.sparse.linearised import with_own_offsets, worth_keeping
 from vpcca.inference.sparse.regression import Gaussians
-from vpcca.inference.sparse.sweeps import Solver, follow
-from vpcca.inference.sparse.variational import Settings, State, noise_rate, second_moment
+from vpcca.inference.sparse.variational import Settings, second_moment
 from vpcca.model import ranks
 from vpcca.model.batch import rows_per_chunk, total_outputs
 from vpcca.model.priors import PriorChoice
 from vpcca.model.sparse import OFFSET_SCALE, SparseModel, view_prior
 from vpcca.model.sparse_priors import ARD, GammaPrecision
 
-MAX_ITER = {"variational": 1000, "map": 2000, "svi": 4000, "nuts": 250}
-TOLERANCE = {"variational": 3e-3, "map": 1e-4, "svi": 1e-3, "nuts": 0.0}
-START_ROWS = 4096  # enough to measure an intercept
+MAX_ITER = {"variational": SWEEPS, "map": 2000, "svi": 4000, "nuts": 250}
+TOL = {"variational": TOLERANCE, "map": 1e-4, "svi": 1e-3, "nuts": 0.0}
+SVI_EPOCHS = 3  # the default limit, where that is more steps
+START_ROWS, START_CELLS = 4096, 2**24  # enough to measure an intercept
 NUTS_START_STEPS = 320
 REGION_ROWS = 20_000  # enough to place regions
 
@@ -58,7 +55,7 @@ class Problem:
             guide, converged = methods.get(self.method, self._by_gradients)()
         if self.settings["n_regions"] > 1:
             some = self.data.subset(torch.randperm(len(self.data))[:REGION_ROWS].sort()[0].numpy())
-            width = max(guide.model.n_factors**2, total_outputs(some.schema.layouts))
+            width = max(guide.model.n_factors**2, self._width)
             batches = some.batches(rows_per_chunk(width))
             guide.regions = ranks.of_first(regions.find(guide, batches, self.settings["n_regions"]))
         return guide, converged
@@ -70,32 +67,21 @@ class Problem:
         return self._guide(estimate._replace(views=views))
 
     def _variational(self) -> tuple[SparseGuide, bool]:
-        blocks = as_blocks(self.data, self.device)
-        state, converged = self._closed_form(blocks, self.monitor, self._limit, self._tolerance)
+        form = self._closed_form(self.earlier)
+        state, converged = form.solve(self.monitor, self._limit, self._tolerance)
         estimate = handover.from_state(state)
         turn = handover.canonical_turn(estimate)
         guide = self._guide(estimate.turned(turn))
         means = [Gaussians.at(q.mean[:, : state.n_factors]) for q in state.rows]
-        moment = turn.T @ second_moment(means, state.n_factors) @ turn / blocks.n_rows
+        moment = turn.T @ second_moment(means, state.n_factors) @ turn / form.blocks.n_rows
         self._calibrate(guide, torch.from_numpy(moment))
         return guide, converged
 
     def _map(self) -> tuple[SparseGuide, bool]:
-        blocks, settings = as_blocks(self.data, self.device), self._conjugate
         goes_on = self.earlier is not None and self.earlier.is_point
-        state = self._start(blocks) if goes_on else None
-        state = state or self._quiet_closed_form(blocks)
-        rates = np.array([noise_rate(noise, settings) for noise in state.noise])
-        penalties = majorise.Penalties(settings.noise_shape, rates, self.settings["alpha"])
-        first = majorise.from_state(blocks, state)
-        del state
-        solver = Solver(
-            lambda: first,
-            partial(majorise.solve, blocks, penalties, self._tolerance),
-            partial(majorise.with_rows, blocks, near=first.rows),
-            lambda point: {"objective": float(point.objective) / len(self.data)},
+        point, converged = self._closed_form(self.earlier).solve_map(
+            self.monitor, self._limit, self._tolerance, self.settings["alpha"], goes_on
         )
-        point, converged = follow(solver, blocks, self.monitor, self._limit)
         return self._guide(handover.canonical(handover.from_point(point))), converged
 
     def _by_gradients(self) -> tuple[SparseGuide, bool]:
@@ -106,8 +92,8 @@ class Problem:
             self._calibrate(guide, ranks.total(factors.T @ factors) / ranks.total_length(factors))
             return guide, converged
         if obstacle(self.data.schema, self._priors):
-            with self._quietly() as quiet:
-                guide, _, _ = self._svi(guide, NUTS_START_STEPS, TOLERANCE["svi"], quiet)
+            with quietly(self.monitor) as quiet:
+                guide, _, _ = self._svi(guide, NUTS_START_STEPS, TOL["svi"], quiet)
         if self.monitor.interrupted:
             return guide, False
         batch, n_chains = self.data.batch().to(self.device), self.settings["n_chains"]
@@ -119,8 +105,9 @@ class Problem:
         """Train, and again if the true likelihoods have no use for some of the start's factors."""
         rate, particles = self.settings["learning_rate"], self.settings["num_particles"]
         linearised = not all_normal(self.data.schema)
-        # A linearised start is further from the optimum, and gains come more slowly near it.
-        schedule = svi.Schedule(max_steps, rate, particles, tolerance / (3 if linearised else 1))
+        schedule = svi.Schedule(max_steps, rate, particles, tolerance)
+        if linearised:  # a start further from the optimum, near which gains come more slowly
+            schedule = schedule._replace(tolerance=tolerance / 3, reach=4 * schedule.reach)
         while True:
             converged, factors = svi.train(
                 guide, self.data.batch, len(self.data), schedule, monitor
@@ -133,53 +120,18 @@ class Problem:
                 return guide, converged, factors
             guide = self._guide(estimate.turned(np.eye(len(keep))[:, keep]))
 
-    def _closed_form(
-        self, blocks: Blocks, monitor: Monitor, max_sweeps: int, tolerance: float
-    ) -> tuple[State, bool]:
-        limits = search.Limits(self.settings["n_factors"], self.settings["n_private"], tolerance)
-        settings, seed = self._conjugate, int(torch.randint(2**31, ()))
-        solver = Solver(
-            lambda: search.begin(blocks, settings, limits, seed, self._start(blocks)),
-            partial(search.solve, blocks, settings, limits),
-            partial(search.with_rows, blocks),
-            lambda s: {"elbo": float(s.best.bound) / len(self.data), "n_factors": s.best.n_factors},
+    def _closed_form(self, earlier: SparseGuide | None = None) -> ClosedForm:
+        """With the user's priors where they are conjugate, and else the defaults."""
+        view = next(iter(self.data.schema.views))
+        loadings, noise = (view_prior(self._priors, kind, view) for kind in ("loadings", "noise"))
+        ard = loadings if isinstance(loadings, ARD) else ARD()
+        gamma = noise if isinstance(noise, GammaPrecision) else GammaPrecision()
+        priors = Settings(
+            ard.shape, ard.rate, gamma.shape, gamma.rate, OFFSET_SCALE**2, self.noise_by_view
         )
-        last, converged = follow(solver, blocks, monitor, max_sweeps)
-        return last.best, converged
-
-    def _quiet_closed_form(self, blocks: Blocks) -> State:
-        """The closed-form fit as another solver's start."""
-        with self._quietly() as quiet:
-            limits = MAX_ITER["variational"], TOLERANCE["variational"]
-            return self._closed_form(blocks, quiet, *limits)[0]
-
-    @contextmanager
-    def _quietly(self) -> Iterator[Monitor]:
-        """A monitor that passes on Ctrl-C and checkpoints, but no records."""
-        quiet = Monitor(self.monitor.progress, checkpoints=self.monitor.checkpoints)
-        quiet.interrupted = self.monitor.interrupted
-        yield quiet
-        self.monitor.interrupted |= quiet.interrupted
-
-    def _start(self, blocks: Blocks) -> State | None:
-        """The earlier fit. Without one, rows that must be streamed start from a sample's fit."""
-        if self.earlier is None:
-            estimate = None if blocks.is_held else self._sample_estimate()
-        else:
-            estimate = self._earlier_estimate(self.earlier)
-        if estimate is None:
-            return None
-        views, allowed = estimate
-        axes = np.eye(views[0].mean.shape[1], dtype=blocks.dtype)
-        loadings = [Gaussians(view.mean, axes, view.variance) for view in views]
-        noise = [view.noise.astype(float) ** 2 for view in views]
-        return start.from_loadings(blocks, loadings, noise, allowed, self._conjugate)
-
-    def _sample_estimate(self) -> Estimate | None:
-        some = replace(self, data=some_rows(self.data), monitor=Monitor(self.monitor.progress))
-        state = some._quiet_closed_form(as_blocks(some.data, self.device))
-        self.monitor.interrupted |= some.monitor.interrupted
-        return None if search.found_nothing(state) else handover.from_state(state)
+        counts = self.settings["n_factors"], self.settings["n_private"]
+        start = None if earlier is None else self._earlier_estimate(earlier)
+        return ClosedForm(self.data, as_blocks(self.data, self.device), priors, *counts, start)
 
     def _earlier_estimate(self, earlier: SparseGuide) -> Estimate:
         """The earlier fit, with only its strongest factors if ``n_factors`` is now lower."""
@@ -206,8 +158,8 @@ class Problem:
     def _first_estimate(self) -> Estimate:
         """Where gradients start: the earlier fit or the closed form, turned to suit the prior."""
         layouts = self.data.schema.layouts
-        state = replace(self, earlier=None)._quiet_closed_form(as_blocks(self.data, self.device))
-        size = min(START_ROWS, rows_per_chunk(total_outputs(layouts) // 4 + 1))
+        state = self._closed_form().solve_quietly(self.monitor)
+        size = min(START_ROWS, max(START_CELLS // self._width, svi.MIN_BATCH_ROWS))
         some = self.data.batch(torch.randperm(len(self.data))[:size])
         estimate = handover.canonical(handover.from_state(state))
         estimate = with_own_offsets(estimate, layouts, some, len(self.data))
@@ -230,25 +182,12 @@ class Problem:
             self.data.schema, torch.tensor(allowed), self._priors, self.noise_by_view
         )
         guide = SparseGuide(model)
-        if self.device.type != "cpu":
-            model.to(self.device)
-            guide.to(self.device)
-        return guide
+        model.to(self.device)
+        return guide.to(self.device)
 
     def _calibrate(self, guide: SparseGuide, moment: torch.Tensor) -> None:
         at_limit = int(guide.model.allowed.all(0).sum()) == self.settings["n_factors"]
         predictive.calibrate(guide, moment, torch.from_numpy(presence(self.data)), at_limit)
-
-    @property
-    def _conjugate(self) -> Settings:
-        """The closed form's priors: the user's where they are conjugate, else the defaults."""
-        view = next(iter(self.data.schema.views))
-        loadings, noise = (view_prior(self._priors, kind, view) for kind in ("loadings", "noise"))
-        ard = loadings if isinstance(loadings, ARD) else ARD()
-        gamma = noise if isinstance(noise, GammaPrecision) else GammaPrecision()
-        return Settings(
-            ard.shape, ard.rate, gamma.shape, gamma.rate, OFFSET_SCALE**2, self.noise_by_view
-        )
 
     @property
     def _fixed_width(self) -> int | None:
@@ -266,11 +205,17 @@ class Problem:
 
     @property
     def _limit(self) -> int:
-        return self.settings["max_iter"] or MAX_ITER[self.method]
+        steps = SVI_EPOCHS * svi.count_batches(len(self.data), self._width)
+        least = steps if self.method == "svi" else 0
+        return self.settings["max_iter"] or max(MAX_ITER[self.method], least)
+
+    @property
+    def _width(self) -> int:
+        return total_outputs(self.data.schema.layouts)
 
     @property
     def _tolerance(self) -> float:
-        return TOLERANCE[self.method] if self.settings["tol"] is None else self.settings["tol"]
+        return TOL[self.method] if self.settings["tol"] is None else self.settings["tol"]
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,7 @@ class Blocks:
     squares: list[np.ndarray]  # by view: (features,) their sum of squares
     present: np.ndarray  # (rows, views) for every row number
     is_held: bool
+    device: torch.device  # of the cells
 
     @cached_property
     def n_rows(self) -> int:
@@ -109,37 +110,37 @@ def cut(
     widths: list[int],
     covariates: np.ndarray,
     hold: bool,
-    device: torch.device | None = None,
+    device: torch.device,
 ) -> Blocks:
     """Cut the data into blocks, in one pass over it.
 
     ``read(view, rows)`` gives new cells, ``present`` is (rows, views), and ``covariates`` is
-    (rows, covariates) in the cells' floating type. With a ``device``, products are taken there.
+    (rows, covariates) in the cells' floating type.
     """
 
-    def placed(view: int, rows: np.ndarray, cells: Cells | None = None) -> Cells:
-        cells = cells or read(view, rows)
-        return cells if device is None else cells.to(device)
+    def placed(cells: Cells) -> Cells:
+        return cells if device.type == "cpu" else cells.to(device)
+
+    def first_read(group: int, view: int, rows: np.ndarray) -> Block:
+        cells = read(view, rows)
+        counts = np.float32(len(rows)) if cells.mask is None else cells.mask.sum(0)
+        totals[view][0] += counts
+        totals[view][1] += cells.T.squares()
+        shares = (None, None) if cells.mask is None else (cells.mask.mean(1), counts / len(rows))
+        if hold:
+            return Block(group, view, lambda: placed(cells), *shares).held()
+        return Block(group, view, lambda: placed(read(view, rows)), *shares)
 
     groups = _groups(present, np.clip(GROUP_CELLS // sum(widths), MIN_GROUP_ROWS, MAX_GROUP_ROWS))
-    blocks: list[list[Block]] = [[] for _ in groups]
     totals = [np.zeros((2, width)) for width in widths]
-    for group, rows in enumerate(groups):
-        for view in np.flatnonzero(present[rows].any(0)).tolist():
-            cells = read(view, rows)
-            block = Block(group, view, partial(placed, view, rows), None, None)
-            counts = len(rows) if cells.mask is None else cells.mask.sum(0)
-            if cells.mask is not None:
-                shares = cells.mask.mean(1), np.divide(counts, len(rows))
-                block = block._replace(row_shares=shares[0], feature_shares=shares[1])
-            if hold:
-                block = block._replace(read=partial(placed, view, rows, cells)).held()
-            blocks[group].append(block)
-            totals[view][0] += counts
-            totals[view][1] += cells.T.squares()
+    blocks = [
+        [first_read(group, view, rows) for view in np.flatnonzero(present[rows].any(0)).tolist()]
+        for group, rows in enumerate(groups)
+    ]
     counts, squares = map(list, zip(*map(ranks.total_array, totals), strict=True))
     known = np.column_stack([np.ones(len(covariates), covariates.dtype), covariates])
-    return Blocks(blocks, groups, [known[rows] for rows in groups], counts, squares, present, hold)
+    by_group = [known[rows] for rows in groups]
+    return Blocks(blocks, groups, by_group, counts, squares, present, hold, device)
 
 
 def _groups(present: np.ndarray, most_rows: int) -> list[np.ndarray]:

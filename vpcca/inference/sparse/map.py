@@ -57,7 +57,7 @@ def from_state(data: Blocks, state: State) -> Point:
     return Point(rows, loadings, variances, state.allowed)
 
 
-def with_rows(data: Blocks, point: Point, near: np.ndarray) -> Point:
+def settled(data: Blocks, point: Point, near: np.ndarray) -> Point:
     """The point with the factors that its loadings imply, found from some ``near`` them."""
     point = point._replace(rows=near, objective=np.inf)
     for _ in range(SETTLING_STEPS):

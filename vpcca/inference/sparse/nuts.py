@@ -24,6 +24,7 @@ from vpcca.model.batch import Batch
 MAX_TREE_DEPTH = 6
 MIN_DRAWS = 4  # for R-hat, which splits each chain in two
 GOOD_R_HAT = 1.1
+FULL_WARM_UP = 150  # in fewer, the step size cannot settle after a new mass, and chains stick
 
 
 class _Site(NamedTuple):
@@ -64,7 +65,12 @@ def sample(guide: SparseGuide, batch: Batch, n_chains: int, n_draws: int, monito
         ]
     with monitor.stage("draws", (n_chains - len(chains)) * 2 * n_draws) as note:
         for chain in range(len(chains), n_chains):
-            kernel = NUTS(potential_fn=potential, max_tree_depth=MAX_TREE_DEPTH, step_size=0.2)
+            kernel = NUTS(
+                potential_fn=potential,
+                max_tree_depth=MAX_TREE_DEPTH,
+                step_size=0.2,
+                adapt_mass_matrix=n_draws >= FULL_WARM_UP,
+            )
             point = kernel.initial_params = {"theta": torch.randn(sum(sizes), device=guide.device)}
             kernel.setup(n_draws)
             chains.append([])

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from vpcca.inference.sparse import moves
-from vpcca.inference.sparse import start as starts
 from vpcca.inference.sparse.blocks import Blocks
+from vpcca.inference.sparse.start import with_new_factors, with_rows, without_factors
 from vpcca.inference.sparse.variational import Settings, State, sweep, update_noise
 
 FIRST_LIMIT = 20
@@ -62,18 +62,18 @@ def begin(
     data: Blocks, settings: Settings, limits: Limits, seed: int, start: State | None = None
 ) -> Search:
     """A search from ``start``, or else from principal components."""
-    if start is None and limits.n_private:
+    if start is not None:  # it was no offer for these rows, so one follows whatever it loses
+        return Search(start, Climb("offer", start), seed, -np.inf, 0, 0)
+    if limits.n_private:
         # Private columns from the start would copy a shared factor, and never give it up.
         total = limits.n_factors and limits.n_factors + len(data.counts) * limits.n_private
         all_free = Limits(total, 0, limits.tolerance)
         (last,) = deque(solve(data, settings, all_free, begin(data, settings, all_free, seed)), 1)
         n_free = limits.n_factors or MAX_FACTORS
         start = moves.with_private_columns(data, last.best, settings, n_free, limits.n_private)
-    elif start is None:
+    else:
         size = min(limits.n_factors or FIRST_LIMIT, _most(data, limits))
-        start = starts.with_new_factors(
-            data, starts.without_factors(data, settings), size, settings, seed
-        )
+        start = with_new_factors(data, without_factors(data, settings), size, settings, seed)
     return Search(start, Climb("offer", start), seed, -np.inf, 0, _n_free(start))
 
 
@@ -92,10 +92,10 @@ def solve(data: Blocks, settings: Settings, limits: Limits, search: Search) -> I
         yield search
 
 
-def with_rows(data: Blocks, search: Search) -> Search:
+def settled(data: Blocks, search: Search) -> Search:
     """The search with the rows that its loadings imply."""
-    best, state = search.best, starts.with_rows(data, search.climb.state)
-    best = state if best.bound == state.bound else starts.with_rows(data, best)
+    best, state = search.best, with_rows(data, search.climb.state)
+    best = state if best.bound == state.bound else with_rows(data, best)
     return search._replace(best=best, climb=search.climb._replace(state=state))
 
 
@@ -131,8 +131,8 @@ def _climbed(
     trend = worth / FORESIGHT if last_worth is None else worth - last_worth
     keep = (worth > 1) | (worth + FORESIGHT * trend > demand)
     keep[worth.argmax()] = True
-    settled = (keep.all() or demand < WORTH / 4) and after.n_factors == state.n_factors
-    return Climb(move, after, gain, demand, worth[keep], keep, bool(levelled and settled))
+    is_steady = (keep.all() or demand < WORTH / 4) and after.n_factors == state.n_factors
+    return Climb(move, after, gain, demand, worth[keep], keep, bool(levelled and is_steady))
 
 
 def _next_move(data: Blocks, settings: Settings, limits: Limits, search: Search) -> Search | None:
@@ -150,13 +150,13 @@ def _next_move(data: Blocks, settings: Settings, limits: Limits, search: Search)
 
     most, (_, _, seed, floor, n_old, n_offered, n_kept, _) = _most(data, limits), search
     all_in_use = n_kept - n_old >= FULL * (n_offered - n_old)
-    no_room = n_offered >= most and n_free == n_kept
+    no_room = n_free >= most or (n_offered >= most and n_free == n_kept)
     gained = best.bound - floor > limits.tolerance * (best.bound - _baseline(data, settings))
     if no_room or not (all_in_use and gained) or n_free <= n_old:
         return None
     room = min(max(2 * n_free, FIRST_LIMIT), most) - n_free
     room = min(room, max(OFFER_CELLS // data.n_rows, MIN_OFFER))
-    start = starts.with_new_factors(data, best, room, settings, seed + n_free)
+    start = with_new_factors(data, best, room, settings, seed + n_free)
     return Search(best, Climb("offer", start), seed, best.bound, n_free, _n_free(start))
 
 

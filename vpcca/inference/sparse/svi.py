@@ -29,7 +29,6 @@ MIN_BATCH_ROWS = 256
 WINDOW = 12  # the fewest steps over which the ELBO is averaged
 LONG_WINDOW = 128  # batches enough for windows of different rows to be compared
 SLOWDOWN, N_SLOWDOWNS = 4.0, 3
-REACH = 4.0  # a mean's step, in its own standard deviations, over the learning rate
 MAX_RECOVERIES = 3
 CRASH = 1.0  # nats a cell below the best window
 
@@ -39,6 +38,7 @@ class Schedule(NamedTuple):
     learning_rate: float
     num_particles: int
     tolerance: float  # nats a cell gained from one window to the next
+    reach: float = 4.0  # a mean's step, in its own standard deviations, over the learning rate
 
 
 def train(
@@ -55,13 +55,13 @@ def train(
     window whose ELBO is not finite, or far below the best, is undone and taken at a lower rate.
     """
     width = total_outputs(guide.model.layouts)
-    n_batches = math.ceil(n_rows / max(BATCH_CELLS // width, MIN_BATCH_ROWS))
+    n_batches = count_batches(n_rows, width)
     positions = torch.randperm(n_rows).tensor_split(n_batches)
     windows = _windows(n_batches, schedule.max_steps)
     pair = nn.ModuleList([guide.model, guide])
     course = _Course(_state_of(pair), schedule.learning_rate)
     stepper, bookmark = (
-        _Stepper(guide, fetch, positions, schedule.num_particles),
+        _Stepper(guide, fetch, positions, schedule),
         monitor.bookmark(),
     )
     if earlier := bookmark.resume():
@@ -108,6 +108,10 @@ def train(
     )
     converged = course.slowdowns == N_SLOWDOWNS and not course.recoveries
     return converged, ((means - prior.center) / prior.spread).detach()
+
+
+def count_batches(n_rows: int, width: int) -> int:
+    return math.ceil(n_rows / max(BATCH_CELLS // width, MIN_BATCH_ROWS))
 
 
 def _windows(n_batches: int, max_steps: int) -> list[list[int]]:
@@ -162,10 +166,10 @@ class _Stepper:
         guide: SparseGuide,
         fetch: Callable[[Tensor], Batch],
         positions: tuple[Tensor, ...],
-        num_particles: int,
+        schedule: Schedule,
     ) -> None:
-        self.guide, self.positions = guide, positions
-        self.objective = _Objective(guide, sum(map(len, positions)), num_particles)
+        self.guide, self.positions, self.reach = guide, positions, schedule.reach
+        self.objective = _Objective(guide, sum(map(len, positions)), schedule.num_particles)
         self.gradients = Gradients(self.objective, fetch)
         self.optimiser = torch.optim.Adam(
             self.objective.parameters(), betas=(0.8, 0.99), fused=True
@@ -201,7 +205,7 @@ class _Stepper:
         before = {name: site.loc.clone() for name, site in self.guide.sites.items()}
         self.optimiser.step()
         for name, site in self.guide.sites.items():
-            reach = (REACH * site.log_scale.exp()).clamp(max=1)
+            reach = (self.reach * site.log_scale.exp()).clamp(max=1)
             site.loc.copy_(before[name].lerp_(site.loc, reach))
 
 

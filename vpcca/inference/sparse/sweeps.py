@@ -27,7 +27,7 @@ class Solver(NamedTuple, Generic[T]):
 
     begin: Callable[[], T]
     go_on: Callable[[T], Iterator[T]]
-    with_rows: Callable[[T], T]  # solves for the rows' factors, where a checkpoint left them out
+    settled: Callable[[T], T]  # solves for the rows' factors, where a checkpoint left them out
     record: Callable[[T], Record]
 
 
@@ -38,7 +38,7 @@ def follow(solver: Solver[T], data: Blocks, monitor: Monitor, limit: int) -> tup
     bookmark, converged = monitor.bookmark(), False
     if kept := bookmark.resume():
         last = _unpacked(kept["last"])
-        last = last if keeps_rows else solver.with_rows(last)
+        last = last if keeps_rows else solver.settled(last)
         sweeps = solver.go_on(last)
     else:
         sweeps = solver.go_on(solver.begin())
