@@ -36,6 +36,7 @@ WIDTHS = {"a": 100, "b": 50}
 ROWS = [100, 1_000, 10_000, 100_000, 1_000_000]
 DRAWS, COMMAND_ROWS, PROMPT_ROWS = 20, 100_000, 10_000
 NOISE_SECONDS = 0.02
+ALWAYS_RUN = ("fit", "save", "report")
 NOT_AFTER_FIT = ("fit", "with_priors, fit", "vpcca fit", "vpcca transform", "vpcca predict")
 
 METHOD = """Default settings, on float32 views of 100 and 50 columns, a fresh process for each size.
@@ -50,6 +51,7 @@ The ratio is the largest for ten times the rows, with times under {noise} s coun
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
+    user_seconds: float  # of the processors, outside the kernel
 
 
 def megabytes(field):
@@ -93,10 +95,11 @@ def measure_calls(model, kind, n_rows, left_out, folder):
     for name, call in public_calls(estimator, views, folder).items():
         if name in left_out:
             continue
-        resting, began = restart_peak(), time.perf_counter()
+        resting, began, user = restart_peak(), time.perf_counter(), os.times().user
         try:
             call()
-            costs[name] = Cost(time.perf_counter() - began, megabytes("VmHWM") - resting)
+            seconds = time.perf_counter() - began
+            costs[name] = Cost(seconds, megabytes("VmHWM") - resting, os.times().user - user)
         except ValueError as error:
             if "would take" not in str(error):
                 raise
@@ -130,7 +133,7 @@ def measure_python(*arguments, cwd=None):
         _, status, usage = os.wait4(run.pid, 0)
     if status:
         raise RuntimeError(f"python {' '.join(arguments)} failed.")
-    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1024)
+    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1024, usage.ru_utime)
 
 
 def in_fresh_process(function, *arguments):
@@ -145,7 +148,7 @@ def measure_sizes(model, kind, sizes, limit):
         left_out = {
             name
             for name, costs in table.items()
-            if name not in ("fit", "save", "report") and expected_seconds(costs, n_rows) > limit
+            if name not in ALWAYS_RUN and expected_seconds(costs, n_rows) > limit
         }
         with tempfile.TemporaryDirectory() as folder:
             found = in_fresh_process(measure_calls, model, kind, n_rows, left_out, Path(folder))
@@ -156,12 +159,12 @@ def measure_sizes(model, kind, sizes, limit):
     return table
 
 
-def seconds_by_rows(costs):
-    return [(n_rows, cost.seconds) for n_rows, cost in costs.items() if isinstance(cost, Cost)]
+def seconds_by_rows(costs, clock="seconds"):
+    return [(n, getattr(cost, clock)) for n, cost in costs.items() if isinstance(cost, Cost)]
 
 
 def expected_seconds(costs, n_rows):
-    """On the line through the last two times, and 0 until there are two."""
+    """On the line through the last two times. Those of few rows are too noisy, and give 0."""
     times = seconds_by_rows(costs)
     if len(times) < 2 or times[-1][0] < PROMPT_ROWS or "refused" in costs.values():
         return 0
@@ -169,10 +172,10 @@ def expected_seconds(costs, n_rows):
     return seconds + (n_rows - rows) * (seconds - shorter) / (rows - fewer)
 
 
-def worst_ratio(costs):
+def worst_ratio(costs, clock="seconds"):
     ratios = [
         (longer / max(seconds, NOISE_SECONDS)) ** (1 / math.log10(more / rows))
-        for (rows, seconds), (more, longer) in pairwise(seconds_by_rows(costs))
+        for (rows, seconds), (more, longer) in pairwise(seconds_by_rows(costs, clock))
     ]
     return max([1.0, *ratios])
 
@@ -200,9 +203,12 @@ def print_verdict(tables):
         f"{name} ({title})": costs for title in tables for name, costs in tables[title].items()
     }
     ratios = sorted(((worst_ratio(costs), case) for case, costs in cases.items()), reverse=True)
-    print("\nThe worst ratio of time for ten times the rows, and all that are over 12:\n")
+    print("\nThe worst ratio of time for ten times the rows, and all that are over 12.")
+    print("User time leaves out the kernel's, which is mostly the first touch of new memory:\n")
     for ratio, case in ratios[:1] + [pair for pair in ratios[1:] if pair[0] > 12]:
-        print(f"- {ratio:.1f}: {case}")
+        print(
+            f"- {ratio:.1f} ({worst_ratio(cases[case], 'user_seconds'):.1f} in user time): {case}"
+        )
     print(f"\nCalls after the fit that take over a second on {PROMPT_ROWS:,} rows:\n")
     for title, table in tables.items():
         for name, costs in table.items():
