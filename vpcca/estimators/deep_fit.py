@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from vpcca.estimators.deep import DeepPCCA
 
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
+HELD_OUT_CELLS = 2**23
 MIN_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_CELLS = 256, 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
 AUGMENTED_LENGTH = 2.3  # times the steps: images that vary more take longer to learn
@@ -182,7 +183,7 @@ def _train(
 
 def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
     """Training and held-out rows. The split has no seed, so a fit that goes on has the same."""
-    n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT, _affordable_rows(data))
+    n_held = min(int(HELD_OUT_SHARE * len(data)), MAX_HELD_OUT, _affordable(data, HELD_OUT_CELLS))
     if n_held < MIN_HELD_OUT:
         return data, None
     order = np.random.default_rng(0).permutation(len(data))
@@ -190,13 +191,13 @@ def _split(data: Dataset) -> tuple[Dataset, Batch | None]:
 
 
 def _sample(data: Dataset) -> Batch:
-    n_rows = min(SAMPLE_ROWS, _affordable_rows(data))
+    n_rows = min(SAMPLE_ROWS, _affordable(data, SAMPLE_CELLS))
     return data.batch(torch.randperm(len(data))[:n_rows].numpy())
 
 
-def _affordable_rows(data: Dataset) -> int:
+def _affordable(data: Dataset, n_cells: int) -> int:
     """How many rows one batch may hold."""
-    return max(SAMPLE_CELLS // total_outputs(data.schema.layouts), MIN_SAMPLE_ROWS)
+    return max(n_cells // total_outputs(data.schema.layouts), MIN_SAMPLE_ROWS)
 
 
 def _has_fitted(guide: DeepGuide, data: Dataset) -> bool:

@@ -98,13 +98,15 @@ def prediction_penalty(model: DeepModel, batch: Batch, means: Tensor, present: T
 def _misfit(model: DeepModel, view: str, z: Tensor, spread: Tensor, batch: Batch) -> Tensor:
     """Of one cell of a table, when the other views put its latents at ``z`` ± ``spread``."""
     layout, observed = model.layouts[view], batch.views[view]
-    both = torch.stack([z, z + spread * torch.randn_like(z)])
-    (predictor, drawn), noise = model.decoders[view](both, batch.covariates)
+    calibrating = model.training and layout.likelihood.continuous
+    predictor, noise = model.decoders[view](z, batch.covariates)
+    with torch.set_grad_enabled(calibrating):
+        drawn, _ = model.decoders[view](z + spread * torch.randn_like(z), batch.covariates)
     # A prediction averages over draws, which under a log link exceeds the mean draw's.
     lift = layout.likelihood.lift((drawn - predictor).detach(), noise.detach())
     deviance = layout.likelihood.deviance(predictor + lift, observed)
     misfit = (deviance * observed.present).mean() / layout.n_features
-    if model.training and layout.likelihood.continuous:
+    if calibrating:
         return misfit + CALIBRATION * _miscalibration(predictor, drawn, noise, observed)
     return misfit
 

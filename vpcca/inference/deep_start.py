@@ -112,13 +112,12 @@ def _start_view(guide: DeepGuide, view: str, linear: LinearView, rho: Tensor) ->
 def _regress(observed: Observed, covariates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each column's intercept, covariate effects and residual spread, on its observed cells."""
     design = torch.cat([torch.ones(len(covariates), 1), covariates], 1).double()
-    seen = observed.masked(torch.ones_like(observed.values)).double()
-    grams = (seen.T @ (design[:, :, None] * design[:, None]).flatten(1)).unflatten(
-        1, (-1, design.shape[1])
-    )
+    seen = design.new_ones(len(design), 1) if observed.mask is None else observed.mask
+    products = (design[:, :, None] * design[:, None]).flatten(1)
+    grams = (seen.double().T @ products).unflatten(1, (-1, design.shape[1]))
     sums = (observed.values.double().T @ design)[..., None]
     weights = torch.linalg.solve(grams + 1e-3 * torch.eye(design.shape[1]), sums)[..., 0].T
-    squares = (seen * (observed.values - design @ weights)) ** 2
-    variance = squares.sum(0) / seen.sum(0).clamp(min=1)
+    residuals = observed.masked(observed.values - design.float() @ weights.float())
+    variance = residuals.square_().sum(0) / seen.sum(0).clamp(min=1)
     spread = (variance + 1e-3 * variance.mean() + 1e-12).sqrt()
     return weights[0].float(), weights[1:].float().contiguous(), spread.float()

@@ -1,0 +1,69 @@
+"""Noisy MNIST: the time to 1.9% error, beside cca-zoo's DCCA on the same encoders.
+
+    /tmp/peers/bin/python benchmarks/mnist_race.py    # mnist_peers.py sets this environment up
+
+The error is that of a linear SVM on the validation rows, from the rotated view, and scoring is off
+the clock. DCCA runs with its own loss and optimiser, until the first epoch that reaches the goal.
+"""
+
+import numpy as np
+import torch
+from mnist_contenders import Training, dcca
+from mnist_protocol import validation_error
+from reporting import SEEDS, print_row, print_table_head, timed
+
+from vpcca import DeepPCCA, datasets
+
+GOAL, MOST_EPOCHS, COMPONENTS = 0.019, 12, 10
+PEER_SETTINGS = {  # Adam's rate, the batch size, and whether the encoders stay in float32
+    "tuned, bfloat16": (1e-2, 500, False),
+    "tuned, float32": (1e-2, 500, True),
+    "its default rate, bfloat16": (1e-3, 500, False),
+}
+
+
+def ours(splits, seed):
+    """Whole fits of one epoch, two and so on: the seconds and the transform of each."""
+    for epochs in range(1, MOST_EPOCHS + 1):
+        fit = DeepPCCA(max_epochs=epochs, progress=False, random_state=seed)
+        yield timed(fit.fit, splits.train.views), fit.transform
+
+
+def peer(splits, seed, rate, batch_size, precise):
+    """The seconds so far and the transform, after each epoch."""
+    torch.manual_seed(seed)
+    model, seconds = dcca(COMPONENTS, rate, jitter=False, precise=precise), 0
+    training, optimiser = (
+        Training(model, splits.train.views, batch_size),
+        model.configure_optimizers(),
+    )
+
+    def epoch():
+        for _ in range(len(splits.train.views) // batch_size):
+            training.step([optimiser], rate)
+
+    for _ in range(MOST_EPOCHS):
+        seconds += timed(epoch)
+        yield seconds, training.transform()
+
+
+def finish(stages, splits):
+    """The epochs, seconds and error of the first stage that reaches the goal."""
+    for epochs, (seconds, transform) in enumerate(stages, 1):
+        if (error := validation_error(transform, splits)) <= GOAL:
+            return epochs, seconds, error
+    return np.inf, np.inf, error
+
+
+def report(name, runs, splits):
+    epochs, seconds, errors = np.transpose([finish(run, splits) for run in runs])
+    by_seed = (", ".join(f"{x:.0f}" for x in column) for column in (epochs, seconds))
+    print_row(name, *by_seed, f"{seconds.mean():.1f}", errors)
+
+
+if __name__ == "__main__":
+    splits = datasets.noisy_mnist()
+    print_table_head("Model", "Epochs", "Seconds", "Mean", "Error then")
+    report("DeepPCCA", (ours(splits, seed) for seed in SEEDS), splits)
+    for name, settings in PEER_SETTINGS.items():
+        report(f"DCCA, {name}", (peer(splits, seed, *settings) for seed in SEEDS), splits)
