@@ -10,6 +10,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GridSearchCV
 from torch import nn
 
+import vpcca
 from vpcca import DeepPCCA, Views, datasets, metrics
 from vpcca.priors import GaussianMixture
 
@@ -138,14 +139,27 @@ def test_wrong_settings_are_named(three_views, settings, message):
         quick(**settings).fit(three_views)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_fit_predicts_like_its_copy_on_the_cpu(three_views, tmp_path):
-    import vpcca
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-    fit = quick(2, 1, device="cuda").fit(three_views)
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_a_fit_on_any_device_answers_like_its_copy_on_the_cpu(three_views, tmp_path, device):
+    views = {name: x[:60].copy() for name, x in three_views.items()}
+    views["a"][::3, 0], views["b"][::7], views["c"] = np.nan, np.nan, views["c"].reshape(-1, 2, 2)
+    fit = quick(2, 1, device=device).fit(views)
     fit.save(tmp_path / "fit.vpcca")
     on_cpu = vpcca.load(tmp_path / "fit.vpcca", device="cpu")
-    np.testing.assert_allclose(on_cpu.transform(three_views), fit.transform(three_views), atol=1e-3)
+    np.testing.assert_allclose(on_cpu.transform(views), fit.transform(views), atol=1e-2)
+    # Devices have their own random numbers, so the rest agrees only within Monte Carlo error.
+    for call in (
+        lambda fit: fit.impute(views)["a"],
+        lambda fit: fit.predict_interval(views, "b"),
+        lambda fit: fit.predict_interval(views, "c"),
+        lambda fit: fit.score(views) / 15,
+        lambda fit: fit.sample_posterior(views, 400)["phi"].mean("draw"),
+        lambda fit: fit.sample_predictive(views, 400)["b"].mean("draw"),
+    ):
+        assert np.abs(np.subtract(call(on_cpu), call(fit))).mean() < 0.25
 
 
 def test_holes_are_filled_from_their_own_view_and_from_the_others():

@@ -81,6 +81,7 @@ class DeepPCCA(MultiViewEstimator):
         The Pyro programs.
     history_
         A table with the training and held-out ELBO of each epoch, a row, on the model's scale.
+        An epoch of over 1,000 steps is reported in parts.
     converged_
         Whether the held-out objective had levelled off.
     """
