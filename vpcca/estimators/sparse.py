@@ -22,6 +22,7 @@ from vpcca.estimators.engine import MEAN_DRAWS, Forecaster
 from vpcca.estimators.sparse_checks import check_priors, check_size, obstacle
 from vpcca.estimators.sparse_solvers import Problem
 from vpcca.guides.sparse import Regions, SparseGuide
+from vpcca.inference.draws import joined
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.runtime import RandomState, choose_device
 from vpcca.inference.sparse import evidence, predictive
@@ -257,8 +258,10 @@ class SparsePCCA(MultiViewEstimator):
 
     def _posterior(self, data: Dataset, n_draws: int) -> dict[str, Tensor]:
         self._check_loadings_fit(n_draws)
-        draws = predictive.posterior_draws(self.guide_, self._chunks(data, 1), n_draws)
-        return {site: self._shown(site, values) for site, values in draws.items()}
+        shared, draw = predictive.posterior_draws(self.guide_, n_draws)
+        parts = ({"factors": self._active(draw(batch))} for batch in self._chunks(data, 1))
+        factors = torch.from_numpy(joined(parts, len(data), axis=2)["factors"])
+        return {"factors": factors} | {site: self._shown(site, x) for site, x in shared.items()}
 
     def _shown(self, site: str, values: Tensor) -> Tensor:
         """Draws of a site with the active factors alone, and with all the user's columns."""

@@ -19,8 +19,8 @@ from vpcca.inference.sparse.cells import Cells
 from vpcca.model import ranks
 
 MAX_PATTERNS = 64  # rows whose set of views is rarer than these are solved together, under a mask
-GROUP_CELLS = 2**21
-MIN_GROUP_ROWS = 256  # each group also costs features × factors
+GROUP_CELLS, MAX_GROUP_CELLS = 2**21, 2**24
+MIN_GROUP_ROWS, GROUP_ROWS = 256, 1024  # each group also costs features × factors
 MAX_GROUP_ROWS = 8192  # longer sums lose digits in single precision
 
 
@@ -131,7 +131,7 @@ def cut(
             return Block(group, view, lambda: placed(cells), *shares).held()
         return Block(group, view, lambda: placed(read(view, rows)), *shares)
 
-    groups = _groups(present, np.clip(GROUP_CELLS // sum(widths), MIN_GROUP_ROWS, MAX_GROUP_ROWS))
+    groups = _groups(present, _group_size(sum(widths)))
     totals = [np.zeros((2, width)) for width in widths]
     blocks = [
         [first_read(group, view, rows) for view in np.flatnonzero(present[rows].any(0)).tolist()]
@@ -141,6 +141,11 @@ def cut(
     known = np.column_stack([np.ones(len(covariates), covariates.dtype), covariates])
     by_group = [known[rows] for rows in groups]
     return Blocks(blocks, groups, by_group, counts, squares, present, hold, device)
+
+
+def _group_size(width: int) -> int:
+    least = min(max(MAX_GROUP_CELLS // width, MIN_GROUP_ROWS), GROUP_ROWS)
+    return min(max(GROUP_CELLS // width, least), MAX_GROUP_ROWS)
 
 
 def _groups(present: np.ndarray, most_rows: int) -> list[np.ndarray]:

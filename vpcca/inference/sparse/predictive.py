@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -51,9 +51,12 @@ def factor_means(guide: SparseGuide, batch: Batch) -> Tensor:
 
 
 def posterior_draws(
-    guide: SparseGuide, batches: Iterator[Batch], n_draws: int
-) -> dict[str, Tensor]:
-    """Draws of every site, (chain, draw, ...). A chain of NUTS gives no more than it has."""
+    guide: SparseGuide, n_draws: int
+) -> tuple[dict[str, Tensor], Callable[[Batch], Tensor]]:
+    """Draws of the shared sites, and a function that draws a batch's factors to go with them.
+
+    All are (chain, draw, ...). A chain of NUTS gives no more than it has.
+    """
     if guide.draws:
         n_chains, n_held = next(iter(guide.draws.values())).shape[:2]
         chosen = _evenly(min(n_draws, n_held), n_held)
@@ -63,12 +66,14 @@ def posterior_draws(
     else:
         draws = {site: q.sample((1, n_draws)) for site, q in guide.posteriors().items()}
         parts, n_chains, each = components(guide), 1, n_draws
-    factors = []
-    for batch in batches:
+
+    def factors(batch: Batch) -> Tensor:
         normal = torch.randn(len(parts), each, len(batch), guide.model.n_factors).to(guide.device)
         pairs = zip(parts, normal, strict=True)
-        factors.append(torch.cat([_draw(p.rows(batch), p.prior, batch, n) for p, n in pairs]))
-    return {"factors": torch.cat(factors, 1).unflatten(0, (n_chains, -1)), **draws}
+        drawn = torch.cat([_draw(p.rows(batch), p.prior, batch, n) for p, n in pairs])
+        return drawn.unflatten(0, (n_chains, -1))
+
+    return draws, factors
 
 
 @torch.no_grad()
