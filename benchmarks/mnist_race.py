@@ -16,9 +16,8 @@ from vpcca import DeepPCCA, datasets
 
 GOAL, MOST_EPOCHS, COMPONENTS = 0.019, 12, 10
 PEER_SETTINGS = {  # Adam's rate, the batch size, and whether the encoders stay in float32
-    "tuned, bfloat16": (1e-2, 500, False),
-    "tuned, float32": (1e-2, 500, True),
-    "its default rate, bfloat16": (1e-3, 500, False),
+    "bfloat16": (1e-2, 500, False),
+    "float32": (1e-2, 500, True),
 }
 
 
