@@ -28,8 +28,10 @@ class Dense(NamedTuple):
         holes = np.isnan(values)
         if not holes.any():
             return cls(values)
-        torch.from_numpy(values).nan_to_num_()  # several times as fast as NumPy
-        return cls(values, (~holes).astype(values.dtype))
+        # NumPy's `nan_to_num` is slow, and torch's threads would fight those of NumPy's products.
+        mask = (~holes).astype(values.dtype)
+        np.fmax(values, np.finfo(values.dtype).min, out=values)
+        return cls(np.multiply(values, mask, out=values), mask)
 
     @property
     def T(self) -> Dense:
