@@ -13,12 +13,10 @@ from mnist_protocol import validation_error
 from reporting import SEEDS, print_row, print_table_head, timed
 
 from vpcca import DeepPCCA, datasets
+from vpcca.model.networks import has_bfloat16
 
 GOAL, MOST_EPOCHS, COMPONENTS = 0.019, 12, 10
-PEER_SETTINGS = {  # Adam's rate, the batch size, and whether the encoders stay in float32
-    "bfloat16": (1e-2, 500, False),
-    "float32": (1e-2, 500, True),
-}
+PEER_RATE, PEER_BATCH = 1e-2, 500  # the quickest of rates from 0.001 to 0.03 and 100 to 1,000 rows
 
 
 def ours(splits, seed):
@@ -28,18 +26,16 @@ def ours(splits, seed):
         yield timed(fit.fit, splits.train.views), fit.transform
 
 
-def peer(splits, seed, rate, batch_size, precise):
+def peer(splits, seed, precise):
     """The seconds so far and the transform, after each epoch."""
     torch.manual_seed(seed)
-    model, seconds = dcca(COMPONENTS, rate, jitter=False, precise=precise), 0
-    training, optimiser = (
-        Training(model, splits.train.views, batch_size),
-        model.configure_optimizers(),
-    )
+    model, seconds = dcca(COMPONENTS, PEER_RATE, jitter=False, precise=precise), 0
+    training = Training(model, splits.train.views, PEER_BATCH)
+    optimiser = model.configure_optimizers()
 
     def epoch():
-        for _ in range(len(splits.train.views) // batch_size):
-            training.step([optimiser], rate)
+        for _ in range(len(splits.train.views) // PEER_BATCH):
+            training.step([optimiser], PEER_RATE)
 
     for _ in range(MOST_EPOCHS):
         seconds += timed(epoch)
@@ -64,5 +60,6 @@ if __name__ == "__main__":
     splits = datasets.noisy_mnist()
     print_table_head("Model", "Epochs", "Seconds", "Mean", "Error then")
     report("DeepPCCA", (ours(splits, seed) for seed in SEEDS), splits)
-    for name, settings in PEER_SETTINGS.items():
-        report(f"DCCA, {name}", (peer(splits, seed, *settings) for seed in SEEDS), splits)
+    report("DCCA, float32", (peer(splits, seed, precise=True) for seed in SEEDS), splits)
+    if has_bfloat16("cpu"):
+        report("DCCA, bfloat16", (peer(splits, seed, precise=False) for seed in SEEDS), splits)
