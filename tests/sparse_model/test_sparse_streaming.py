@@ -12,7 +12,7 @@ from sparse_data import PATTERN, explained, has_pattern, model, punch, simulate
 
 from vpcca.data import Schema
 from vpcca.estimators import sparse_blocks
-from vpcca.inference.sparse import blocks, svi
+from vpcca.inference.sparse import blocks, predictive, svi
 from vpcca.inference.sparse.cells import Dense, Shifted
 
 
@@ -116,3 +116,18 @@ def test_nuts_refuses_large_data_before_reading_it():
     huge = np.broadcast_to(np.float32(np.inf), (1_000_000, 1000))
     with pytest.raises(ValueError, match=r"1,000,000 × 2,000 cells would take about 74\.5 GiB"):
         model(method="nuts").fit({"a": huge, "b": huge})
+
+
+@pytest.mark.parametrize(("holes", "expected"), [(0.0, 6), (0.2, 1)])
+def test_wide_rows_that_share_a_covariance_are_solved_many_at_once(monkeypatch, holes, expected):
+    views = punch(simulate()[0], cells=holes)
+    fit, sizes, solve = model(3).fit(views), [], predictive.factor_means
+    at_once = fit.transform(views)
+    monkeypatch.setattr("vpcca.model.batch.CELLS_PER_CHUNK", 10)
+    monkeypatch.setattr(
+        predictive,
+        "factor_means",
+        lambda guide, rows: sizes.append(len(rows)) or solve(guide, rows),
+    )
+    np.testing.assert_allclose(fit.transform(views), at_once, atol=1e-9)
+    assert set(sizes) == {expected}

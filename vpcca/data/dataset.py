@@ -43,6 +43,11 @@ class Dataset:
         return list(self._views)
 
     @property
+    def complete(self) -> bool:
+        """Whether the given views are known to have no holes."""
+        return all(view.complete for view in self._views.values())
+
+    @property
     def covariates(self) -> Tensor:
         """The centred design matrix, (rows, n_covariates)."""
         return self._design[self._locate(ALL)]

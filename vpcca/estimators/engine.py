@@ -131,8 +131,8 @@ class Engine(BaseEstimator, ABC):
         forecast = self._forecaster(n_draws, common=True)(batch, [view])[view]
         return central_interval(self.schema_.view(view).likelihood, forecast, level)
 
-    def _chunk_rows(self, n_draws: int) -> int:
-        """How many rows to work on at once."""
+    def _chunk_rows(self, n_draws: int, complete: bool = False) -> int:
+        """How many rows to work on at once. They are ``complete`` if they have no holes."""
         return min(rows_per_chunk(n_draws * max(self._n_cells(), 256)), 2048)
 
     # The machinery under the public methods.
@@ -211,7 +211,7 @@ class Engine(BaseEstimator, ABC):
 
     def _chunks(self, data: Dataset, n_draws: int) -> Iterator[Batch]:
         with progress_bar("rows", len(data), self.progress) as bar:
-            for batch in data.batches(self._chunk_rows(n_draws)):
+            for batch in data.batches(self._chunk_rows(n_draws, data.complete)):
                 yield batch.to(self._device)
                 bar.update(len(batch))
 

@@ -329,9 +329,12 @@ class SparsePCCA(MultiViewEstimator):
             parts.append(compute(batch[start : start + size]))
         return torch.cat(parts, -2)
 
-    def _chunk_rows(self, n_draws: int) -> int:
-        """Each row may need its own K × K covariance."""
-        return min(super()._chunk_rows(n_draws), rows_per_chunk(self._latent_width() ** 2))
+    def _chunk_rows(self, n_draws: int, complete: bool = False) -> int:
+        """Each row may need its own K × K covariance. A shared one costs as much as K rows."""
+        size, n_factors = super()._chunk_rows(n_draws), self._latent_width()
+        if complete and n_draws == 1 and predictive.shares_covariance(self.guide_):
+            return max(size, 2 * n_factors)
+        return min(size, rows_per_chunk(n_factors**2))
 
     def _check_loadings_fit(self, n_draws: int) -> None:
         most = MAX_DRAW_BYTES // (4 * self._n_cells() * self.model_.n_factors)
