@@ -12,7 +12,7 @@ from vpcca import DeepPCCA
 from vpcca.estimators import deep_fit
 from vpcca.inference import normal_forecast, svi
 from vpcca.inference.gradients import Gradients
-from vpcca.inference.muon import orthogonalised
+from vpcca.inference.muon import Muon, orthogonalised
 from vpcca.model.networks import Dense, Dropout
 from vpcca.model.normal import QuickNormal
 
@@ -122,3 +122,13 @@ def test_a_brisk_fit_of_images_resumes_exactly(monkeypatch, tmp_path):
     assert np.array_equal(estimator.fit(images, checkpoint=path).transform(images), unbroken)
     monkeypatch.undo()
     assert not np.allclose(estimator.fit(images).transform(images), unbroken)
+
+
+@pytest.mark.parametrize("augment", [False, True])
+def test_augmented_images_take_muon_on_fewer_rows(monkeypatch, augment):
+    monkeypatch.setattr(deep_fit, "BRISK_ROWS", 50)
+    steps = []
+    monkeypatch.setattr(Muon, "step", lambda self: steps.append(self))
+    images = {name: np.random.default_rng(0).normal(size=(40, 3, 3)) for name in "ab"}
+    DeepPCCA(2, 1, max_epochs=1, augment=augment, random_state=0).fit(images)
+    assert bool(steps) == augment

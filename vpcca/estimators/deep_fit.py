@@ -28,7 +28,7 @@ HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 0.15, 4, 1500
 HELD_OUT_CELLS = 2**23
 MIN_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_CELLS = 256, 4000, 2**25
 STEPS, STEP_CELLS = 3500, 2000  # rows wider than STEP_CELLS get fewer steps
-AUGMENTED_LENGTH = 2.3  # times the steps: images that vary more take longer to learn
+AUGMENTED_VARIETY = 2.3
 MIN_EPOCHS, MAX_EPOCHS = 3, 200
 BRISK_ROWS = 2000  # for each epoch: on fewer, Muon overfits before the decoders have learned
 WARM_SHARE, WARM_PACE = 1 / 8, 1 / 4  # of the first fit's epochs and learning rate
@@ -73,7 +73,7 @@ def _fit_afresh(settings: DeepPCCA, data: Dataset, monitor: Monitor) -> tuple[De
     guide = started(settings, training, n_shared)
     linear, epochs = starts_linear(settings, data.schema), _epochs(settings, training)
     pace = LINEAR_PACE if linear else 1.0
-    brisk = len(training) >= BRISK_ROWS * epochs
+    brisk = _variety(settings, data) * len(training) >= BRISK_ROWS * epochs
     schedule = _schedule(settings, epochs, pace)._replace(brisk=brisk)
     outcome = _train(guide, training, held_out, schedule, monitor)
     gain = outcome.gain
@@ -114,15 +114,18 @@ def _go_on(
 
 def _epochs(settings: DeepPCCA, training: Dataset) -> int:
     """How many epochs to run, with each of `svi.parts_of_epoch` counted as one."""
-    layouts = training.schema.layouts
     parts = svi.parts_of_epoch(len(training), settings.batch_size)
     if settings.max_epochs:
         return settings.max_epochs * parts
-    steps = STEPS * min(STEP_CELLS / total_outputs(layouts), 1)
-    if settings.augment and any(layout.is_image for layout in layouts.values()):
-        steps *= AUGMENTED_LENGTH
-    epochs = steps / math.ceil(len(training) / settings.batch_size)
+    steps = STEPS * min(STEP_CELLS / total_outputs(training.schema.layouts), 1)
+    epochs = _variety(settings, training) * steps / math.ceil(len(training) / settings.batch_size)
     return max(int(np.clip(epochs, 1, MAX_EPOCHS)) * parts, MIN_EPOCHS)
+
+
+def _variety(settings: DeepPCCA, data: Dataset) -> float:
+    """How many plain rows one row is worth: it takes as much longer to learn, and to overfit."""
+    has_images = any(layout.is_image for layout in data.schema.layouts.values())
+    return AUGMENTED_VARIETY if settings.augment and has_images else 1.0
 
 
 def _carried_over(settings: DeepPCCA, data: Dataset, earlier: DeepGuide) -> DeepGuide:
