@@ -19,7 +19,7 @@ from vpcca.estimators import labelled, sparse_results
 from vpcca.estimators.base import MultiViewEstimator
 from vpcca.estimators.checks import MAX_DRAW_BYTES, check_count, check_positive
 from vpcca.estimators.engine import MEAN_DRAWS, Forecaster
-from vpcca.estimators.sparse_checks import check_priors, check_size, obstacle
+from vpcca.estimators.sparse_checks import all_normal, check_priors, check_size, obstacle
 from vpcca.estimators.sparse_solvers import Problem
 from vpcca.guides.sparse import Regions, SparseGuide
 from vpcca.inference.draws import joined
@@ -332,9 +332,14 @@ class SparsePCCA(MultiViewEstimator):
     def _chunk_rows(self, n_draws: int, complete: bool = False) -> int:
         """Each row may need its own K × K covariance. A shared one costs as much as K rows."""
         size, n_factors = super()._chunk_rows(n_draws), self._latent_width()
-        if complete and n_draws == 1 and predictive.shares_covariance(self.guide_):
+        if complete and n_draws == 1 and self._shares_covariance():
             return max(size, 2 * n_factors)
         return min(size, rows_per_chunk(n_factors**2))
+
+    def _shares_covariance(self) -> bool:
+        """Whether all rows without holes have the same covariance of their factors."""
+        is_gaussian = all_normal(self.schema_) and self.guide_.factor_prior().is_gaussian
+        return is_gaussian and self.guide_.regions is None
 
     def _check_loadings_fit(self, n_draws: int) -> None:
         most = MAX_DRAW_BYTES // (4 * self._n_cells() * self.model_.n_factors)

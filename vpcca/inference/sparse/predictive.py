@@ -17,7 +17,6 @@ from vpcca.guides.sparse_rows import FactorPrior, Rows, row_posterior
 from vpcca.inference.draws import Forecast, stratified_normal
 from vpcca.inference.sparse.regions import forecast_rows
 from vpcca.model.batch import Batch
-from vpcca.model.likelihoods import Normal
 from vpcca.model.sparse import Parameters
 
 MAX_COMPONENTS = 64  # of the draws of NUTS, where only an average over them is wanted
@@ -44,12 +43,6 @@ def components(guide: SparseGuide, most: int = MAX_COMPONENTS) -> list[Component
     flat = {site: draws.flatten(0, 1) for site, draws in guide.draws.items()}
     n_held = len(next(iter(flat.values())))
     return [_at_draw(guide, flat, index) for index in _evenly(min(most, n_held), n_held)]
-
-
-def shares_covariance(guide: SparseGuide) -> bool:
-    """Whether all rows without holes have the same covariance of their factors."""
-    gaussian = all(type(layout.likelihood) is Normal for layout in guide.model.layouts.values())
-    return gaussian and guide.regions is None and guide.factor_prior().is_gaussian
 
 
 def factor_means(guide: SparseGuide, batch: Batch) -> Tensor:
