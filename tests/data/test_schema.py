@@ -224,6 +224,19 @@ def test_raw_counts_get_one_hint_unless_a_likelihood_was_chosen():
         Schema.learn({"rna": counts}, likelihoods={"rna": "normal"})
 
 
+@pytest.mark.parametrize(
+    "container", [np.asarray, sparse.csr_array, lambda x: np.where(np.eye(50, 4), np.nan, x)]
+)
+def test_zeros_and_ones_get_one_hint_unless_a_likelihood_was_chosen(container):
+    views = {"mutations": container(np.random.default_rng(0).random((50, 4)) < [0.2, 0.5, 0, 1])}
+    with pytest.warns(UserWarning, match="'mutations' holds only 0 and 1.*bernoulli") as caught:
+        Schema.learn(views)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        Schema.learn(views, likelihoods={"mutations": "normal"})
+        Schema.learn({"shares": np.linspace(0, 1, 50)})
+
+
 def test_whole_numbers_that_are_not_counts_get_no_hint():
     rng, shape = np.random.default_rng(0), (200, 8)
     views = {

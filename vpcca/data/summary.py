@@ -35,6 +35,10 @@ class Summary(NamedTuple):
         mean = np.average(self.mean, weights=self.n)
         return mean, np.average(self.variance + (self.mean - mean) ** 2, weights=self.n)
 
+    def looks_binary(self) -> bool:
+        low, high = self.low[self.varies], self.high[self.varies]
+        return bool(self.whole and (low == 0).all() and (high == 1).all())
+
     def looks_like_counts(self) -> bool:
         """Whole, skewed to the right, as dispersed as Poisson counts, and with no ceiling.
 

@@ -65,12 +65,8 @@ class ViewSchema:
         blocks = (checked_numbers(block, view, chosen) for _, block in view.blocks())
         summary = summarise(blocks, view.width)
         modelled = _modelled(view, summary.varies)
-        if likelihood is None and len(view.shape) < 2 and summary.looks_like_counts():
-            warnings.warn(
-                f"View {view.name!r} looks like raw counts, which the default Normal likelihood "
-                "fits poorly: log-normalise it, or give it the negative_binomial likelihood.",
-                stacklevel=2,
-            )
+        if likelihood is None:
+            _warn_unless_normal(view, summary)
         center, spread = np.zeros(view.width), np.ones(view.width)
         if chosen.continuous:
             center[:], spread[:] = _scaling(summary, "image" if len(view.shape) > 1 else scale)
@@ -117,6 +113,20 @@ class ViewSchema:
         if self.levels is not None:
             cells = _labels_of(cells, self.levels)
         return cells.reshape((*cells.shape[:-1], *self.shape))
+
+
+def _warn_unless_normal(view: StoredView, summary: Summary) -> None:
+    if summary.looks_binary():
+        looks, advice = "holds only 0 and 1", "give it the bernoulli likelihood"
+    elif len(view.shape) < 2 and summary.looks_like_counts():
+        looks = "looks like raw counts"
+        advice = "log-normalise it, or give it the negative_binomial likelihood"
+    else:
+        return
+    warnings.warn(
+        f"View {view.name!r} {looks}, which the default Normal likelihood fits poorly: {advice}.",
+        stacklevel=3,
+    )
 
 
 def _modelled(view: StoredView, varies: np.ndarray) -> np.ndarray:
