@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from sklearn.model_selection import KFold, train_test_split
 
-from vpcca import Views
+from vpcca.data import Schema, Views
 
 
 def table(labels, columns="xy"):
@@ -91,3 +91,20 @@ def test_sparse_and_mapped_views_are_not_copied(tmp_path):
 def test_views_that_cannot_be_aligned_are_refused(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Views(data)
+
+
+def test_composed_and_decomposed_labels_are_one_and_keep_their_first_spelling():
+    one, two = "Zo\u00eb", "Zoe\u0308"
+    a = pd.DataFrame({two: [1.0, 2, 3]}, [two, "b", "c"])
+    b = pd.Series([30.0, 20, 10], ["c", "b", one])
+    views = Views({"a": a, "b": b}, pd.Series([one, "x", two], b.index))
+    assert list(views.index) == [two, "b", "c"]
+    assert views["b"].tolist() == [10, 20, 30]
+    assert list(views[b < 15].index) == [two]
+    schema = Schema.learn(views.select("a")[[0, 1, 2, 0]])
+    assert schema.covariates[0].shares == (0.75, 0.25)
+    np.testing.assert_array_equal(
+        schema.view("a").column_order(Views([a.set_axis([one], axis=1)]).stored["view1"]), [0]
+    )
+    with pytest.raises(ValueError, match="repeated row labels"):
+        Views([b.set_axis([one, two, "c"])])

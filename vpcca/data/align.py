@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
-from vpcca.data.labels import is_default, listing, require_unique
+from vpcca.data.labels import composed, find, is_default, listing, require_unique
 from vpcca.data.stored import StoredView
 
 
@@ -24,7 +24,8 @@ def align_views(
         _require_equal_lengths(views)
     if not indexes:
         return list(views), None
-    if all(index.equals(indexes[0]) for index in indexes):
+    keys = [composed(index) for index in indexes]
+    if all(own.equals(keys[0]) for own in keys):
         if order is None or order.equals(indexes[0]):
             return list(views), indexes[0]
     elif arrays:
@@ -33,10 +34,12 @@ def align_views(
             "so there is no one order for them to follow. Give every view row labels."
         )
 
-    labels = indexes[0].append(indexes[1:]).unique()
+    labels = indexes[0].append(indexes[1:])
     if order is not None:
-        labels = order[order.isin(labels)].append(labels).unique()
-    rows = [index.get_indexer(labels) for index in indexes]
+        labels = order[order.isin(labels)].append(labels)
+    every = composed(labels)
+    first = ~every.duplicated()  # so results keep the spelling that came first
+    labels, rows = labels[first], [own.get_indexer(every[first]) for own in keys]
     _require_linked([view.name for view in views], indexes, np.array(rows) >= 0)
     unmoved = [index.equals(labels) for index in indexes]
     return [
@@ -74,7 +77,7 @@ def align_covariates(
         if table.index.equals(index):
             return table
         require_unique(table.index, "The covariate table", "row label")
-        rows = table.index.get_indexer(index)
+        rows = find(index, table.index)
         if (rows < 0).any():
             raise ValueError(
                 f"The covariates lack the rows {listing(index[rows < 0])}. They are matched to "

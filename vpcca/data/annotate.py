@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from vpcca.data.containers import gene_names, is_anndata, is_mudata
+from vpcca.data.labels import find
 from vpcca.data.views import Views
 
 
@@ -83,9 +84,9 @@ def _modalities(fit: Any, data: Any, views: Any) -> dict[str, Any]:
 def _by_label(values: np.ndarray, labels: pd.Index | None, wanted: pd.Index) -> np.ndarray:
     if labels is None and len(values) == len(wanted):
         return values
-    if labels is None or not wanted.isin(labels).any():
+    if labels is None or ((rows := find(wanted, labels)) < 0).all():
         raise ValueError("The results have neither the data's labels nor its length.")
-    return pd.DataFrame(values, labels).reindex(wanted).to_numpy()
+    return pd.DataFrame(values).reindex(rows).to_numpy()
 
 
 def _summary(fit: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,21 @@ def plain(label: Any) -> Hashable:
     if isinstance(label, np.number | np.bool_):
         return plain(label.item()) if label.dtype.itemsize <= 8 else str(label)
     return label if isinstance(label, int | float) else str(label)
+
+
+def composed(label: Any) -> Any:
+    """A label or an Index in the form to compare, since Unicode spells "ë" in two ways."""
+    if isinstance(label, pd.Index):
+        is_ascii = label.dtype.kind != "O" or "".join(map(str, label.tolist())).isascii()
+        return label if is_ascii else label.map(composed)
+    if isinstance(label, tuple):
+        return tuple(map(composed, label))
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
+
+
+def find(wanted: pd.Index, among: pd.Index) -> np.ndarray:
+    """Where each wanted label lies among unique ones, or MISSING."""
+    return composed(among).get_indexer(composed(wanted))
 
 
 def listing(labels: Iterable[Any], most: int = 5) -> str:
@@ -42,15 +58,15 @@ def require_unique(labels: pd.Index, owner: str, kind: str) -> None:
     """Refuse labels that cannot identify a row or a column."""
     if labels.nlevels == 1 and labels.hasnans:
         raise ValueError(f"{owner} has a missing {kind}, at position {labels.isna().argmax()}.")
-    if not labels.is_unique:
-        repeated = listing(labels[labels.duplicated()].unique())
+    if not (keys := composed(labels)).is_unique:
+        repeated = listing(keys[keys.duplicated()].unique())
         raise ValueError(f"{owner} has repeated {kind}s: {repeated}. Make them unique.")
 
 
 def match_columns(wanted: Sequence[Any], given: Sequence[Any], owner: str) -> np.ndarray:
     """Where each wanted column lies among the given ones, which must be the same set."""
-    wanted = [plain(name) for name in wanted]
-    position = {plain(name): i for i, name in enumerate(given)}
+    wanted = [_key(name) for name in wanted]
+    position = {_key(name): i for i, name in enumerate(given)}
     known = set(wanted)
     faults = []
     if lacking := [name for name in wanted if name not in position]:
@@ -64,14 +80,18 @@ def match_columns(wanted: Sequence[Any], given: Sequence[Any], owner: str) -> np
 
 def find_levels(cells: Any) -> tuple[Hashable, ...]:
     """The distinct labels of a column, sorted where they can be."""
-    levels = list(dict.fromkeys(map(plain, pd.factorize(cells)[1])))
+    levels = list({_key(label): plain(label) for label in pd.factorize(cells)[1]}.values())
     with suppress(TypeError):
-        levels = sorted(levels)  # type: ignore[type-var]
+        levels = sorted(levels, key=composed)
     return tuple(levels)
 
 
 def level_codes(cells: Any, levels: Sequence[Hashable]) -> np.ndarray:
     """Each cell's position among ``levels``, or MISSING, or UNKNOWN."""
     codes, found = pd.factorize(cells)
-    position = {level: i for i, level in enumerate(levels)}
-    return np.array([*(position.get(plain(label), UNKNOWN) for label in found), MISSING])[codes]
+    position = {_key(level): i for i, level in enumerate(levels)}
+    return np.array([*(position.get(_key(label), UNKNOWN) for label in found), MISSING])[codes]
+
+
+def _key(label: Any) -> Hashable:
+    return composed(plain(label))

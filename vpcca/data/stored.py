@@ -119,7 +119,9 @@ class StoredView:
     def aligned(self, index: pd.Index | None) -> Any:
         """The view with one row for each aligned row, in the kind of container it came in."""
         if self.table is not None:
-            return self.table if self.rows is None else self.table.reindex(index)
+            if self.rows is None:
+                return self.table
+            return self.table.reset_index(drop=True).reindex(self.rows).set_axis(index)
         values = self.values
         if self.rows is not None:
             block, held = self.read(slice(None))

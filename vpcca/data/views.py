@@ -11,7 +11,7 @@ import pandas as pd
 
 from vpcca.data.align import align_covariates, align_views
 from vpcca.data.containers import is_anndata, is_mudata, store
-from vpcca.data.labels import listing, unknown_view
+from vpcca.data.labels import find, listing, unknown_view
 from vpcca.data.stored import StoredView
 
 
@@ -121,9 +121,10 @@ class Views:
         """A labelled mask is in its own order, which need not be that of the aligned rows."""
         if not isinstance(key, pd.Series) or key.dtype.kind != "b" or self.index is None:
             return key
-        if len(lacking := self.index.difference(key.index)):
-            raise ValueError(f"The mask lacks the rows {listing(lacking)}.")
-        return key.reindex(self.index).to_numpy(bool)
+        rows = find(self.index, key.index)
+        if (rows < 0).any():
+            raise ValueError(f"The mask lacks the rows {listing(self.index[rows < 0])}.")
+        return key.iloc[rows].to_numpy(bool)
 
 
 def _by_name(data: Any) -> Mapping[str, Any]:
