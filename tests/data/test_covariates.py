@@ -27,7 +27,8 @@ def test_batches_coded_as_numbers_each_get_their_own_effect():
     design = schema(VIEWS, codes).covariates.numpy()
     effect = np.array([5.0, -3, 9, -11])[codes]
     np.testing.assert_allclose(design @ np.linalg.lstsq(design, effect)[0], effect, atol=1e-4)
-    assert schema(VIEWS, codes + 0.5).covariates.isfinite().all()
+    with pytest.warns(UserWarning, match="never saw.*fit it as a category"):
+        assert schema(VIEWS, codes + 0.5).covariates.isfinite().all()
 
 
 def test_a_constant_covariate_has_no_term():
@@ -42,8 +43,6 @@ def test_a_constant_covariate_has_no_term():
         (TABLE.to_numpy()[1:], "59 rows, not 60"),
         (TABLE.to_numpy()[:, 0], "2 covariates, but 1"),
         (TABLE.rename(columns={"age": "Age"}), "lacks the columns 'age'.*unknown columns 'Age'"),
-        (TABLE.replace("C", "D"), "'batch' holds 'D'.*'A', 'B', 'C'"),
-        (TABLE.replace(20.0, np.nan), "'age' is missing for the rows 's0'"),
         (TABLE.replace(20.0, np.inf), "'age' holds inf"),
         (TABLE.assign(age="old"), "'age' holds 'old'"),
     ],
@@ -51,6 +50,31 @@ def test_a_constant_covariate_has_no_term():
 def test_wrong_covariates_for_new_rows_are_refused(covariates, message):
     with pytest.raises(ValueError, match=message):
         Schema.learn(VIEWS, TABLE).read(VIEWS, covariates)
+
+
+@pytest.mark.parametrize(
+    ("covariates", "message", "at_mean"),
+    [
+        (TABLE.replace("C", "D"), "'batch' holds 'D'.*'A', 'B', 'C'", np.s_[2::3, 1:]),
+        (TABLE.replace(20.0, np.nan), "'age' is missing for the rows 's0'", np.s_[0, 0]),
+        (TABLE.convert_dtypes().replace("A", pd.NA), "'batch' is missing", np.s_[::3, 1:]),
+        (TABLE[["batch"]], "'age' is missing", np.s_[:, 0]),
+    ],
+)
+def test_missing_values_and_new_levels_stand_at_the_mean(covariates, message, at_mean):
+    schema = Schema.learn(VIEWS, TABLE)
+    expected = schema(VIEWS, TABLE).covariates.numpy()
+    expected[at_mean] = 0
+    with pytest.warns(UserWarning, match=message):
+        np.testing.assert_array_equal(schema(VIEWS, covariates).covariates, expected)
+
+
+def test_a_fit_learns_from_the_covariate_values_that_it_has():
+    holed = TABLE.reindex(INDEX[10:]).reindex(INDEX)
+    whole = Schema.learn({"x": VIEWS["x"][10:]}, holed)
+    assert Schema.learn(VIEWS, holed).covariates == whole.covariates
+    with pytest.raises(ValueError, match="'age' is missing in every row"):
+        Schema.learn(VIEWS, TABLE.assign(age=np.nan))
 
 
 def test_unexpected_unlabelled_and_identifying_covariates_are_refused():

@@ -259,3 +259,21 @@ def test_wrong_names_and_shapes_are_refused():
         Schema.learn(views).read({"x": np.eye(2)})
     with pytest.raises(ValueError, match="'x' has nothing to model"):
         Schema.learn({"x": np.ones((3, 2))})
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "poisson", "categorical"])
+@pytest.mark.parametrize("dtype", [float, object, pd.SparseDtype(float, 0)])
+def test_a_lacking_column_is_a_column_of_missing_cells(likelihood, dtype):
+    table = pd.DataFrame(np.nan_to_num(counts_with_holes()), columns=list("abcde"))
+    schema = Schema.learn({"x": table}, likelihoods={"x": likelihood})
+    expected = schema.read({"x": table.assign(a=np.nan, e=np.nan)})
+    with pytest.warns(UserWarning, match="'x' lacks the columns 'a', 'e'"):
+        found = schema.read({"x": table[["d", "b", "c"]].astype(dtype)})
+    assert not found.complete
+    np.testing.assert_array_equal(found.matrix("x"), expected.matrix("x"))
+    np.testing.assert_array_equal(*(d.fill("x", np.full((150, 5), 9.0)) for d in (found, expected)))
+
+
+def test_numbered_columns_do_not_say_which_one_is_lacking():
+    with pytest.raises(ValueError, match="lacks the columns 2"):
+        Schema.learn([pd.DataFrame(np.eye(3))]).read([pd.DataFrame(np.eye(3)[:, 1:])])

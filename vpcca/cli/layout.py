@@ -10,6 +10,7 @@ from itertools import chain, pairwise
 from vpcca.cli.numbers import MISSING, is_number
 from vpcca.cli.records import Record
 from vpcca.cli.source import Source
+from vpcca.data.labels import is_counter
 
 SAMPLE_WORDS = "sample|patient|subject|participant|individual|donor|specimen|animal|barcode|row"
 FEATURE_WORDS = (
@@ -33,11 +34,6 @@ def names_labels(heading: str) -> bool:
 
 def _squashed(heading: object) -> str:
     return re.sub(r"[\W_]", "", str(heading)).lower()
-
-
-def is_counter(cells: Sequence[object]) -> bool:
-    """Whether these are 0, 1, 2, ... or 1, 2, 3, ..., as pandas and R number what has no name."""
-    return any(all(str(c) == str(i) for i, c in enumerate(cells, start)) for start in (0, 1))
 
 
 def find_header(top: Sequence[Record], source: Source) -> tuple[int, list[str]]:

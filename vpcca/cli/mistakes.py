@@ -9,11 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from vpcca.cli.layout import is_counter, names_features
+from vpcca.cli.layout import names_features
 from vpcca.cli.source import Source
 from vpcca.data import Schema, Views
 from vpcca.data.containers import is_anndata
-from vpcca.data.labels import is_default, listing
+from vpcca.data.labels import is_counter, is_default, listing
 
 SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ from vpcca.data.labels import (
 
 MAX_CODES = 12
 MIN_ROWS_A_CODE = 10
+AT_MEAN = "Those rows get its mean effect in training."
+ON_LINE = "Its slope gives their effect. If the numbers are codes, fit it as a category."
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,9 @@ class Covariate:
 
     @classmethod
     def learn(cls, name: Hashable, cells: pd.Series) -> Covariate:
-        _require_complete(name, cells)
-        cells = cells.infer_objects()
+        cells = cells.dropna().infer_objects()
+        if cells.empty:
+            raise ValueError(f"Covariate {name!r} is missing in every row. Leave it out.")
         if cells.dtype.kind in "biuf":
             values = _numbers(name, cells)
             levels = _codes_among(values)
@@ -72,18 +76,29 @@ class Covariate:
         return slice(1, -1 if self.numeric else None)
 
     def design(self, cells: pd.Series) -> np.ndarray:
-        """The (rows, terms) columns of these cells."""
-        _require_complete(self.name, cells)
+        """The (rows, terms) columns of these cells. A missing one gives 0, the training mean."""
+        design, seen = np.zeros((len(cells), len(self.terms)), np.float32), cells.notna().to_numpy()
+        if not seen.all():
+            self._warn(f"is missing for the rows {listing(cells.index[~seen])}. {AT_MEAN}")
+        design[seen] = self._terms_of(cells[seen])
+        return design
+
+    def _terms_of(self, cells: pd.Series) -> np.ndarray:
         values = _numbers(self.name, cells) if self.numeric else cells
         codes = level_codes(values, self.levels) if self.levels else np.zeros(len(cells))
-        if not self.numeric and (codes == UNKNOWN).any():
-            raise ValueError(
-                f"Covariate {self.name!r} holds {listing(cells[codes == UNKNOWN].unique())}, which "
-                f"the fit never saw. It knows {listing(self.levels, most=20)}."
-            )
         indicators = (codes[:, None] == np.arange(len(self.levels))) - np.array(self.shares, "f")
+        if (new := codes == UNKNOWN).any():
+            self._warn(
+                f"holds {listing(cells[new].unique())}, which the fit never saw. It knows "
+                f"{listing(self.levels, most=20)}. {ON_LINE if self.numeric else AT_MEAN}"
+            )
+            if not self.numeric:
+                indicators[new] = 0
         slope = [(values - self.mean) / self.scale] if self.scale else []
-        return np.column_stack([*slope, indicators[:, self._indicated]]).astype(np.float32)
+        return np.column_stack([*slope, indicators[:, self._indicated]])
+
+    def _warn(self, fault: str) -> None:
+        warnings.warn(f"Covariate {self.name!r} {fault}", stacklevel=2)
 
 
 def learn_covariates(table: pd.DataFrame | None) -> tuple[Covariate, ...]:
@@ -105,18 +120,11 @@ def design_matrix(
         raise ValueError("Covariates were given, but the fit has none. Fit with them first.")
     unnamed = is_default(table.columns) or names == list(range(len(names)))
     if not unnamed:
-        table = table.iloc[:, match_columns(names, table.columns, "The covariate table")]
+        order = match_columns(names, table.columns, "The covariate table")
+        table = table.set_axis(range(table.shape[1]), axis=1).reindex(columns=order)
     elif table.shape[1] != len(names):
         raise ValueError(f"The fit has {len(names)} covariates, but {table.shape[1]} were given.")
     return np.hstack([c.design(table.iloc[:, i]) for i, c in enumerate(covariates)])
-
-
-def _require_complete(name: Hashable, cells: pd.Series) -> None:
-    if cells.hasnans:
-        raise ValueError(
-            f"Covariate {name!r} is missing for the rows {listing(cells.index[cells.isna()])}. "
-            "Fill it in, or leave out those rows or that covariate."
-        )
 
 
 def _numbers(name: Hashable, cells: pd.Series) -> np.ndarray:

@@ -54,6 +54,11 @@ def is_default(index: pd.Index) -> bool:
     return isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
 
 
+def is_counter(cells: Sequence[object]) -> bool:
+    """Whether these are 0, 1, 2, ... or 1, 2, 3, ..., as pandas and R number what has no name."""
+    return any(all(str(c) == str(i) for i, c in enumerate(cells, start)) for start in (0, 1))
+
+
 def require_unique(labels: pd.Index, owner: str, kind: str) -> None:
     """Refuse labels that cannot identify a row or a column."""
     if labels.nlevels == 1 and labels.hasnans:
@@ -64,7 +69,7 @@ def require_unique(labels: pd.Index, owner: str, kind: str) -> None:
 
 
 def match_columns(wanted: Sequence[Any], given: Sequence[Any], owner: str) -> np.ndarray:
-    """Where each wanted column lies among the given ones, which must be the same set."""
+    """Where each wanted column lies among the given ones, or MISSING. Others are refused."""
     wanted = [_key(name) for name in wanted]
     position = {_key(name): i for i, name in enumerate(given)}
     known = set(wanted)
@@ -73,9 +78,10 @@ def match_columns(wanted: Sequence[Any], given: Sequence[Any], owner: str) -> np
         faults.append(f"lacks the columns {listing(lacking)}")
     if unknown := [name for name in position if name not in known]:
         faults.append(f"has the unknown columns {listing(unknown)}")
-    if faults:
+    # Columns that are only numbered do not say which of them was left out.
+    if unknown or (lacking and is_counter(given)):
         raise ValueError(f"{owner} {', and '.join(faults)}. Give the columns that were fitted.")
-    return np.array([position[name] for name in wanted])
+    return np.array([position.get(name, MISSING) for name in wanted])
 
 
 def find_levels(cells: Any) -> tuple[Hashable, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +39,11 @@ class ScaledView:
     def __init__(self, schema: ViewSchema, stored: StoredView) -> None:
         self.schema, self.stored = schema, stored
         self._order = schema.column_order(stored)
+        self._lacks_columns = bool((self._order == MISSING).any())
+        if self._lacks_columns and schema.columns is not None:
+            lacking = listing(schema.columns[self._order == MISSING])
+            message = f"View {schema.name!r} lacks the columns {lacking}, which count as missing."
+            warnings.warn(message, stacklevel=2)
         self._modelled = self._order[schema.modelled]
         self._in_place = np.array_equal(self._modelled, np.arange(stored.width))
         limit = CACHED_CELLS_IF_DENSE if stored.dense_in_memory else CACHED_CELLS_OTHERWISE
@@ -89,7 +95,7 @@ class ScaledView:
             cells = self.stored.cells(chosen[span])
             if not has_labels:
                 cells = as_numbers(cells, self.stored)
-            cells = cells.take(self._order, axis=1)
+            cells = self._padded(cells).take(self._order, axis=1)
             filled[span] = np.where(pd.isna(cells), filled[span], cells)
         return filled
 
@@ -134,11 +140,21 @@ class ScaledView:
     def _modelled_cells(self, block: Any) -> Any:
         """The block's modelled columns as numbers. A sparse block of numbers stays sparse."""
         if self.schema.levels is not None:
-            return self._codes(dense(block), self.schema.levels)
+            return self._codes(self._padded(dense(block)), self.schema.levels)
         cells = as_numbers(block, self.stored)
         if self._in_place:
             return cells
+        cells = self._padded(cells)
         return cells[:, self._modelled] if sparse.issparse(cells) else cells.take(self._modelled, 1)
+
+    def _padded(self, block: Any) -> Any:
+        """The block with a last column of NaN, which the position MISSING then picks."""
+        if not self._lacks_columns:
+            return block
+        holes = np.full((block.shape[0], 1), np.nan, np.float32)
+        if sparse.issparse(block):
+            return sparse.hstack([block, holes], format="csr")
+        return np.hstack([block, holes])
 
     def _codes(self, block: np.ndarray, levels: Levels) -> np.ndarray:
         codes = np.empty((len(block), len(self._modelled)))
@@ -158,6 +174,7 @@ class ScaledView:
         """How many modelled cells each row of the block has."""
         if self.schema.levels is None:
             block = checked_numbers(block, self.stored, self.schema.likelihood)
-            if not np.isnan(block.data if sparse.issparse(block) else block).any():
+            cells = block.data if sparse.issparse(block) else block
+            if not (self._lacks_columns or np.isnan(cells).any()):
                 return len(self._modelled)
         return len(self._modelled) - count_holes(self._modelled_cells(block))

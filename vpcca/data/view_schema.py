@@ -87,7 +87,7 @@ class ViewSchema:
         return Layout(self.shape if len(self.shape) > 1 else (len(self.center),), self.likelihood)
 
     def column_order(self, view: StoredView) -> np.ndarray:
-        """Where each of this view's flat columns lies in new data: by name if both have names."""
+        """Where each flat column lies in new data, or MISSING: by name if both have names."""
         if self.columns is not None and view.columns is not None:
             if not self.columns.equals(view.columns):
                 return match_columns(self.columns, view.columns, f"View {self.name!r}")
