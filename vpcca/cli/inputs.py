@@ -18,7 +18,7 @@ from vpcca.cli.mistakes import check_across_files, check_columns, check_table
 from vpcca.cli.source import Source, make_source, name_and_path, split_view
 from vpcca.cli.tables import TOP_ROWS, read_table
 from vpcca.data import Schema, Views
-from vpcca.data.containers import is_anndata
+from vpcca.data.containers import is_anndata, modalities
 from vpcca.data.labels import is_default, listing, unknown_view
 
 LARGEST_LOADED = 2**30  # bytes; a larger .h5ad or .h5mu stays on disk and is streamed
@@ -77,7 +77,7 @@ def _entries(argument: str) -> list[tuple[str, Path, Any]]:
         return [(name, path, None)]
     with _about(path):
         mudata = _single_cell("mudata").read_h5mu(path, backed=_backing(path))
-    return [(name, path, modality) for name, modality in mudata.mod.items()]
+        return [(name, path, modality) for name, modality in modalities(mudata).items()]
 
 
 def _read(source: Source, text_allowed: bool) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
+from vpcca.data.containers import as_pandas, refuse_labelled
 from vpcca.data.labels import composed, find, is_default, listing, require_unique
 from vpcca.data.stored import StoredView
 
@@ -96,11 +97,14 @@ def align_covariates(
 
 def _as_table(covariates: Any) -> tuple[pd.DataFrame, bool]:
     """The covariates as a table, and whether its rows are labelled."""
+    given, covariates = covariates, as_pandas(covariates)
     if isinstance(covariates, pd.DataFrame | pd.Series):
-        return pd.DataFrame(covariates), True
+        return pd.DataFrame(covariates), covariates is given or not is_default(covariates.index)
     if isinstance(covariates, dict):
-        labelled = any(isinstance(column, pd.Series) for column in covariates.values())
-        return pd.DataFrame(covariates), labelled
+        table = pd.DataFrame({name: as_pandas(column) for name, column in covariates.items()})
+        has_series = any(isinstance(column, pd.Series) for column in covariates.values())
+        return table, has_series or not is_default(table.index)
+    refuse_labelled(covariates, "The covariate table")
     if np.ndim(covariates) not in (1, 2):
         raise TypeError(
             "Covariates are a table, a Series, or an array shaped (rows,) or (rows, covariates), "

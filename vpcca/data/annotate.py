@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vpcca.data.containers import gene_names, is_anndata, is_mudata
+from vpcca.data.containers import gene_names, is_anndata, is_mudata, modalities
 from vpcca.data.labels import find
 from vpcca.data.views import Views
 
@@ -42,14 +42,14 @@ def write_back(
     if not is_mudata(data) and not is_anndata(data):
         raise TypeError(f"write_back takes an AnnData or a MuData, not {type(data).__name__}.")
     names = list(fit.get_feature_names_out())
-    modalities = _modalities(fit, data, views)
-    given = Views(modalities if views is None else views)
+    parts = _modalities(fit, data, views)
+    given = Views(parts if views is None else views)
     factors = np.asarray(fit.transform(given, covariates=covariates))
     entries = [
         (data.obsm, f"X_{key}", _by_label(factors, given.index, data.obs_names)),
         (data.uns, key, {"factors": names, **_summary(fit)}),
     ]
-    for name, adata in modalities.items() if hasattr(fit, "loadings_") else ():
+    for name, adata in parts.items() if hasattr(fit, "loadings_") else ():
         view = fit.schema_.view(name)
         if view.levels is None:  # labels have a loading for each level, which varm cannot hold
             loadings = _by_label(np.asarray(fit.loadings_[name]), view.columns, gene_names(adata))
@@ -65,7 +65,7 @@ def _modalities(fit: Any, data: Any, views: Any) -> dict[str, Any]:
     """The AnnData objects in ``data`` that are views of the fit, by the views' names."""
     known = fit.schema_.views
     if is_mudata(data):
-        found = {name: adata for name, adata in data.mod.items() if name in known}
+        found = {name: adata for name, adata in modalities(data).items() if name in known}
     else:
         genes = set(gene_names(data))
         named = {name: view.columns for name, view in known.items() if view.columns is not None}

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 from scipy import sparse
 
-from vpcca.data.labels import require_unique
+from vpcca.data.labels import is_default, listing, require_unique
 from vpcca.data.stored import StoredView
 
 FILE_LIBRARIES = ("h5py", "zarr", "anndata._core.sparse_dataset")
@@ -24,6 +25,58 @@ def is_mudata(data: Any) -> bool:
     return hasattr(type(data), "update_obs")
 
 
+def modalities(mdata: Any) -> dict[str, Any]:
+    """The AnnData objects in a MuData, and in any MuData inside it."""
+    if mdata.axis == 1:
+        raise ValueError(
+            f"The parts of a MuData with axis=1 ({listing(mdata.mod)}) are groups of rows, not "
+            "views of the same rows. Join them with anndata.concat(dict(mdata.mod), "
+            "label='group'), and give covariates='group' to adjust for them."
+        )
+    found: dict[str, Any] = {}
+    for name, part in mdata.mod.items():
+        inner = modalities(part) if is_mudata(part) else {name: part}
+        if repeated := found.keys() & inner.keys():
+            raise ValueError(f"The MuData has two modalities named {listing(repeated)}.")
+        found |= inner
+    return found
+
+
+def as_pandas(data: Any) -> Any:
+    """Another library's table or labelled array as pandas', and anything else as it is."""
+    if isinstance(data, xr.Dataset):
+        return pd.DataFrame({name: as_pandas(column) for name, column in data.items()})
+    if isinstance(data, xr.DataArray) and data.ndim in (1, 2):
+        labels = (_axis_labels(data, axis) for axis in data.dims)
+        kind = pd.Series if data.ndim == 1 else pd.DataFrame
+        table = kind(_computed(data.data), *labels)
+        return table.rename(data.name) if data.ndim == 1 else table
+    if isinstance(data, list | tuple) and data and all(isinstance(r, pd.Series) for r in data):
+        return pd.DataFrame(data)
+    if isinstance(data, xr.DataArray | pd.DataFrame | pd.Series):
+        return data
+    return data.to_pandas() if hasattr(type(data), "to_pandas") else _computed(data)
+
+
+def _computed(data: Any) -> Any:
+    """Dask's arrays and tables in memory, as its chunks are too large to read by minibatch."""
+    return data.compute() if hasattr(type(data), "compute") else data
+
+
+def _axis_labels(array: xr.DataArray, axis: Any) -> pd.Index | None:
+    """An axis's index, or else the coordinate that tells its entries apart."""
+    if axis in array.indexes:
+        return array.indexes[axis]
+    along = [coord.to_index() for coord in array.coords.values() if coord.dims == (axis,)]
+    keys = [labels for labels in along if labels.is_unique]
+    if len(keys) > 1:
+        raise ValueError(
+            f"Several coordinates could label the axis {axis!r} of a DataArray. Choose one with "
+            f"set_index({axis}=NAME)."
+        )
+    return keys[0] if keys else None
+
+
 def gene_names(adata: Any) -> pd.Index:
     """Gene symbols often repeat, so later ones get a suffix, as from ``var_names_make_unique``."""
     from anndata.utils import make_index_unique
@@ -33,14 +86,15 @@ def gene_names(adata: Any) -> pd.Index:
 
 def store(name: str, data: Any) -> StoredView:
     """Wrap whatever the user gave as a view. Arrays, maps and CSR matrices are not copied."""
-    owner = f"View {name!r}"
-    if isinstance(data, pd.DataFrame):
-        view = StoredView(name, _table_values(data), data.index, data.columns, data)
-    elif isinstance(data, pd.Series):
-        view = StoredView(name, _table_values(data.to_frame())[:, 0], data.index, None, data)
+    owner, given, data = f"View {name!r}", data, as_pandas(data)
+    if isinstance(data, pd.DataFrame | pd.Series):
+        view = _store_table(name, data, converted=data is not given)
+    elif isinstance(data, xr.DataArray) and data.ndim:
+        view = StoredView(name, _array_values(data.data, owner), _axis_labels(data, data.dims[0]))
     elif is_anndata(data):
         view = _store_anndata(name, data, owner)
     else:
+        refuse_labelled(data, owner)
         view = StoredView(name, _array_values(data, owner))
     shape = len(view), *view.shape
     if 0 in shape or len(shape) > 4:
@@ -55,9 +109,33 @@ def store(name: str, data: Any) -> StoredView:
     return view
 
 
+def refuse_labelled(data: Any, owner: str) -> None:
+    """Reading an unknown container as an array would lose its labels, and pair it by position."""
+    if is_mudata(data):
+        raise TypeError(f"{owner} is a MuData, which holds several views. Give its modalities.")
+    if hasattr(data, "obs_names") or not callable(getattr(data, "index", len)):
+        raise TypeError(
+            f"{owner} is {type(data).__name__}, whose labels cannot be read. Convert it to a "
+            "pandas table or an AnnData."
+        )
+
+
+def _store_table(name: str, table: Any, converted: bool) -> StoredView:
+    def own(labels: pd.Index) -> pd.Index | None:
+        return None if converted and is_default(labels) else labels  # pandas made these up
+
+    index = own(table.index)
+    kept = None if index is None else table
+    if isinstance(table, pd.Series):
+        return StoredView(name, _table_values(table.to_frame())[:, 0], index, None, kept)
+    return StoredView(name, _table_values(table), index, own(table.columns), kept)
+
+
 def _store_anndata(name: str, adata: Any, owner: str) -> StoredView:
     labels = adata.obs_names, gene_names(adata)
-    if not (adata.isbacked and adata.is_view):
+    if not (getattr(adata, "isbacked", False) and adata.is_view):  # adata.raw has no isbacked
+        if adata.X is None:
+            raise ValueError(f"{owner} is an AnnData with no X. Give a layer: adata.to_df(NAME).")
         return StoredView(name, _array_values(adata.X, owner), *labels)
     # The X of a slice of a backed AnnData would read all of the slice.
     values = _array_values(adata._adata_ref.X, owner)
@@ -78,6 +156,7 @@ def _table_values(table: pd.DataFrame) -> Any:
 
 
 def _array_values(data: Any, owner: str) -> Any:
+    data = _computed(data)
     if isinstance(data, torch.Tensor):
         return _tensor_values(data.detach().cpu())
     if sparse.issparse(data):

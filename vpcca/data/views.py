@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from vpcca.data.align import align_covariates, align_views
-from vpcca.data.containers import is_anndata, is_mudata, store
-from vpcca.data.labels import find, listing, unknown_view
+from vpcca.data.containers import as_pandas, is_anndata, is_mudata, modalities, store
+from vpcca.data.labels import find, is_default, listing, unknown_view
 from vpcca.data.stored import StoredView
 
 
@@ -25,8 +25,8 @@ class Views:
     ----------
     data
         A mapping from names to views, a MuData, one AnnData (named ``X``), or a list of views
-        (named ``view1``, ``view2``, ...). A view is an array, tensor, table, sparse matrix,
-        memory map or AnnData. NaN means missing, and so does a label that a view lacks.
+        (named ``view1``, ``view2``, ...). A view is an array, tensor, table, DataArray, sparse
+        matrix, memory map or AnnData. NaN means missing, and so does a label that a view lacks.
     covariates
         Known covariates to keep with the rows, so that cross-validation splits them too. A method
         uses them when it is given no others.
@@ -119,17 +119,20 @@ class Views:
 
     def _positional(self, key: Any) -> Any:
         """A labelled mask is in its own order, which need not be that of the aligned rows."""
-        if not isinstance(key, pd.Series) or key.dtype.kind != "b" or self.index is None:
+        mask = as_pandas(key)
+        if not isinstance(mask, pd.Series) or mask.dtype.kind != "b" or self.index is None:
             return key
-        rows = find(self.index, key.index)
+        if mask.index.equals(self.index) or (mask is not key and is_default(mask.index)):
+            return mask.to_numpy(bool)
+        rows = find(self.index, mask.index)
         if (rows < 0).any():
             raise ValueError(f"The mask lacks the rows {listing(self.index[rows < 0])}.")
-        return key.iloc[rows].to_numpy(bool)
+        return mask.iloc[rows].to_numpy(bool)
 
 
 def _by_name(data: Any) -> Mapping[str, Any]:
     if is_mudata(data):
-        data = data.mod
+        data = modalities(data)
     elif is_anndata(data):
         data = {"X": data}
     elif isinstance(data, list | tuple):
