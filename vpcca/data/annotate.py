@@ -44,6 +44,8 @@ def write_back(
     names = list(fit.get_feature_names_out())
     parts = _modalities(fit, data, views)
     given = Views(parts if views is None else views)
+    if views is None and covariates is None and fit.schema_.covariates_in_obs:
+        covariates = fit.schema_.arrange(data).covariates  # a MuData's obs is in none of its parts
     factors = np.asarray(fit.transform(given, covariates=covariates))
     entries = [
         (data.obsm, f"X_{key}", _by_label(factors, given.index, data.obs_names)),
@@ -67,9 +69,7 @@ def _modalities(fit: Any, data: Any, views: Any) -> dict[str, Any]:
     if is_mudata(data):
         found = {name: adata for name, adata in modalities(data).items() if name in known}
     else:
-        genes = set(gene_names(data))
-        named = {name: view.columns for name, view in known.items() if view.columns is not None}
-        found = {name: data for name, columns in named.items() if set(columns) == genes}
+        found = dict.fromkeys(fit.schema_.views_with(gene_names(data)), data)
         if len(found) > 1 and isinstance(views, dict):
             found = {name: data for name in found if views.get(name) is data}
         found = found if len(found) == 1 else {}

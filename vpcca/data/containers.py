@@ -39,12 +39,17 @@ def modalities(mdata: Any) -> dict[str, Any]:
         if repeated := found.keys() & inner.keys():
             raise ValueError(f"The MuData has two modalities named {listing(repeated)}.")
         found |= inner
-    return found
+    return {name: adata for name, adata in found.items() if adata.n_obs}  # a slice may empty one
 
 
 def as_pandas(data: Any) -> Any:
     """Another library's table or labelled array as pandas', and anything else as it is."""
     if isinstance(data, xr.Dataset):
+        if len(data.sizes) != 1:
+            raise ValueError(
+                f"A Dataset is a table only if it has one axis, not {listing(data.sizes)}. Give "
+                "one of its variables."
+            )
         return pd.DataFrame({name: as_pandas(column) for name, column in data.items()})
     if isinstance(data, xr.DataArray) and data.ndim in (1, 2):
         labels = (_axis_labels(data, axis) for axis in data.dims)
@@ -68,7 +73,7 @@ def _axis_labels(array: xr.DataArray, axis: Any) -> pd.Index | None:
     if axis in array.indexes:
         return array.indexes[axis]
     along = [coord.to_index() for coord in array.coords.values() if coord.dims == (axis,)]
-    keys = [labels for labels in along if labels.is_unique]
+    keys = [labels for labels in along if 2 * labels.nunique() > len(labels)]  # not groups
     if len(keys) > 1:
         raise ValueError(
             f"Several coordinates could label the axis {axis!r} of a DataArray. Choose one with "

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from vpcca.data.align import align_covariates
 from vpcca.data.covariates import Covariate, design_matrix, learn_covariates
 from vpcca.data.dataset import Dataset
-from vpcca.data.labels import unknown_view
+from vpcca.data.labels import composed, listing, unknown_view
 from vpcca.data.scaled import ScaledView
 from vpcca.data.view_schema import ViewSchema
-from vpcca.data.views import Views
+from vpcca.data.views import LONE, Views
 from vpcca.model.batch import Batch, Layout
 from vpcca.model.likelihoods import Likelihood, as_likelihood
 
@@ -27,6 +28,7 @@ class Schema:
 
     views: dict[str, ViewSchema]
     covariates: tuple[Covariate, ...] = ()
+    covariates_in_obs: bool = False
 
     @classmethod
     def learn(
@@ -54,7 +56,7 @@ class Schema:
             name: ViewSchema.learn(view, chosen.get(name), scale)
             for name, view in views.stored.items()
         }
-        return cls(learned, learn_covariates(views.covariates))
+        return cls(learned, learn_covariates(views.covariates), views.covariates_in_obs)
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -74,11 +76,39 @@ class Schema:
             raise ValueError(unknown_view(name, self.views))
         return self.views[name]
 
+    def views_with(self, columns: pd.Index) -> list[str]:
+        """The views that have exactly these columns, or else those that have them among others."""
+        given = set(composed(columns))
+        sizes = {
+            name: len(view.columns)
+            for name, view in self.views.items()
+            if view.columns is not None and given <= set(composed(view.columns))
+        }
+        return [name for name, size in sizes.items() if size == len(given)] or list(sizes)
+
+    def arrange(self, views: Any, covariates: Any = None) -> Views:
+        """The views under the fit's names, with the columns of ``obs`` that it was fitted with."""
+        views = Views(views, covariates)
+        if views.covariates is None and self.covariates_in_obs:
+            views = Views(views, [covariate.name for covariate in self.covariates])
+        columns = views.stored[LONE].columns if views.names == [LONE] else None
+        if columns is None:
+            return views
+        names = self.views_with(columns)
+        if len(names) == 1:
+            return views.renamed({LONE: names[0]})
+        if LONE not in self.views:
+            raise ValueError(
+                f"The data's columns do not tell which of the views {listing(names or self.views)} "
+                "it is. Give it by name, as {NAME: adata}, with only columns that were fitted."
+            )
+        return views
+
     def read(self, views: Any, covariates: Any = None) -> Dataset:
         """Check every cell of any subset of the views, and ready them for the model."""
         if isinstance(views, Dataset):
             return views
-        views = Views(views, covariates)
+        views = self.arrange(views, covariates)
         if not len(views):
             raise ValueError("The views have no rows.")
         given = {name: self.view(name) for name in views}

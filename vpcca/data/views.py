@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ import pandas as pd
 from vpcca.data.align import align_covariates, align_views
 from vpcca.data.containers import as_pandas, is_anndata, is_mudata, modalities, store
 from vpcca.data.labels import find, is_default, listing, unknown_view
+from vpcca.data.obs import Obs, names_in, obs_column, obs_tables
 from vpcca.data.stored import StoredView
+
+LONE = "X"  # the name of an AnnData that is given alone
 
 
 class Views:
@@ -29,7 +33,7 @@ class Views:
         matrix, memory map or AnnData. NaN means missing, and so does a label that a view lacks.
     covariates
         Known covariates to keep with the rows, so that cross-validation splits them too. A method
-        uses them when it is given no others.
+        uses them when it is given no others. A name, or a list of names, picks columns of ``obs``.
 
     Attributes
     ----------
@@ -40,18 +44,26 @@ class Views:
     stored: dict[str, StoredView]
     index: pd.Index | None
     covariates: pd.DataFrame | None
+    covariates_in_obs: bool
+    _obs: Obs
     _reordered: bool
 
     def __init__(self, data: Any, covariates: Any = None) -> None:
         if isinstance(data, Views):
             vars(self).update(vars(data))
         else:
-            views = [store(name, view) for name, view in _by_name(data).items()]
+            given = _by_name(data)
+            views = [store(name, view) for name, view in given.items()]
             aligned, self.index = align_views(views, data.obs_names if is_mudata(data) else None)
             self.stored = {view.name: view for view in aligned}
             self._reordered = aligned != views
-            self.covariates = None
+            self._obs = obs_tables([data] if is_mudata(data) else [], given.values())
+            self.covariates, self.covariates_in_obs = None, False
         if covariates is not None:
+            names = names_in(covariates, self._obs, len(self))
+            self.covariates_in_obs = names is not None
+            if names is not None:
+                covariates = {name: obs_column(name, self._obs, self.index) for name in names}
             self.covariates = align_covariates(covariates, len(self), self.index, self._reordered)
 
     @property
@@ -104,6 +116,13 @@ class Views:
         dropped = self._known(names)
         return self.select(name for name in self if name not in dropped)
 
+    def renamed(self, names: Mapping[str, str]) -> Views:
+        """The same views, with some under new names."""
+        views = (replace(view, name=names.get(name, name)) for name, view in self.stored.items())
+        part = copy.copy(self)
+        part.stored = {view.name: view for view in views}
+        return part
+
     def __repr__(self) -> str:
         shapes = (
             f"{name}: {' x '.join(map(str, v.shape)) or 1}" for name, v in self.stored.items()
@@ -134,7 +153,7 @@ def _by_name(data: Any) -> Mapping[str, Any]:
     if is_mudata(data):
         data = modalities(data)
     elif is_anndata(data):
-        data = {"X": data}
+        data = {LONE: data}
     elif isinstance(data, list | tuple):
         data = {f"view{number}": view for number, view in enumerate(data, 1)}
     elif not isinstance(data, Mapping):
