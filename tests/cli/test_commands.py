@@ -122,6 +122,16 @@ def test_nothing_is_overwritten_unasked(capsys, without_report):
     assert "would replace the input" in capsys.readouterr().err
 
 
+def test_the_command_always_says_what_it_took_for_samples(capsys, without_report):
+    assert run(FIT) == 0
+    assert (
+        "protein: 70 samples, 4 features. Samples: 's79', 's78' ... 's10'"
+        in capsys.readouterr().err
+    )
+    assert run("transform results/fit.vpcca rna.csv --out new --quiet") == 0
+    assert capsys.readouterr().err == "Took 80 samples in all: 's0', 's1' ... 's79'\n"
+
+
 def test_names_do_not_become_formulas(views, without_report):
     names = {"s0": "=1+1", "s1": "-3", "c0": "@SUM(A1)", "c1": "+x"}
     views["rna"].rename(index=names, columns=names).rename_axis("=id").to_csv("rna.csv")

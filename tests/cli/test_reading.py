@@ -166,3 +166,78 @@ def test_numbers_survive_either_locale(value, style, european):
     written = text.translate(str.maketrans(".,", ",.")) if european else text
     parser = CellParser("," if european else ".")
     assert parser.row([written])[0] == parser.cell(written) == float(text.replace(",", ""))
+
+
+def test_numeric_ids_beside_row_numbers_are_asked_about_and_then_pair_the_files():
+    files = {
+        "a": '"","eid","x"\n"1",1e+05,0.5\n"2",17,1.5\n"3",23,2.5\n',
+        "b": '"","eid","y"\n"1",23,2.5\n"2",1e+05,0.5\n"3",17,1.5\n',
+    }
+    with pytest.raises(ValueError, match=r"'eid' or by their row numbers.*--labels a:eid"):
+        read("a.csv b.csv", **files)
+    views = read("a.csv b.csv --labels eid")
+    np.testing.assert_array_equal(views["a"], views["b"])
+    assert list(read("a.csv --labels a:")["a"]) == ["eid", "x"]
+
+
+@pytest.mark.parametrize("numbers", [("", "", ""), (",", "2,", "1,")])
+def test_a_column_of_ids_that_two_files_share_is_not_fitted(numbers):
+    a, b = "{}x,eid\n{}0.5,17\n{}1.5,23\n", "{}y,eid\n{}1.5,23\n{}0.5,17\n"
+    with pytest.raises(ValueError, match="--labels a:eid"):
+        read("a.csv b.csv", a=a.format(*numbers), b=b.format(*numbers))
+    np.testing.assert_array_equal(*dict(read("a.csv b.csv --labels eid")).values())
+
+
+FEATURE_COUNTS = (
+    '# Program:featureCounts v2.0.1; Command:"featureCounts" "-a" "genes.gtf" "u.bam" "v.bam"\n'
+    "Geneid\tChr\tStart\tEnd\tStrand\tLength\tu.bam\tv.bam\n"
+    "g\tchr1;chr1;chr1\t11869;12010;12179\t12227;12057;12227\t+;+;+\t1735\t0\t4\n"
+    "h\tchr1\t17369\t17436\t-\t68\t12\t7\n"
+)
+
+
+def test_columns_that_describe_features_are_not_samples():
+    with pytest.raises(ValueError, match="--features-in-rows a"):
+        read("a.csv", a=FEATURE_COUNTS)
+    with pytest.warns(UserWarning, match="left out 'Chr', 'Start', 'End', 'Strand', 'Length'"):
+        table = read("a.csv --features-in-rows a")["a"]
+    assert table.T.to_dict("list") == {"u.bam": [0, 12], "v.bam": [4, 7]}
+
+
+@pytest.mark.parametrize(
+    "footer", [{"Gesamt": "sum"}, {"All reads": "sum"}, {"Mean": "mean", "SD": "std"}]
+)
+@pytest.mark.parametrize("layout", ["samples", "features"])
+def test_totals_are_refused_by_name(footer, layout):
+    table = pd.DataFrame(np.random.default_rng(0).gamma(2, size=(9, 3)), list("abcdefghi"))
+    table = pd.concat([table, table.agg(list(footer.values())).set_axis(list(footer))]).round(2)
+    command = f"a.csv --{layout}-in-rows a"
+    with pytest.raises(ValueError, match="sum up") as refusal:
+        read(command, a=(table if layout == "samples" else table.T).to_csv())
+    options = re.search("Give (.*), or", str(refusal.value))[1]
+    assert list(read(f"{command} {options}").index) == list("abcdefghi")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        ("ENSG00000000003.15 ENSG00000000005.6", "u,v"),
+        ("1007_s_at 1053_at", "u,v"),
+        ("A1BG Rpl13 ZNF3 GAPDH NOC2L", "u,v"),
+        ("g h", "Sample_1,Sample_2"),
+        ("g h", "TCGA.A1.A0SB,TCGA.A1.A0SD"),
+    ],
+)
+def test_features_in_the_rows_of_a_lone_file_are_known_by_their_names(rows, columns):
+    text = f",{columns}\n" + "".join(f"{row},0.5,1\n" for row in rows.split())
+    with pytest.raises(ValueError, match=r"named like.*--features-in-rows a"):
+        read("a.csv", a=text)
+    table = read("a.csv --features-in-rows a")["a"]
+    assert list(table.index) == columns.split(",")
+    assert read("b.csv", b=table.to_csv())["b"].shape == table.shape
+
+
+def test_either_spelling_of_an_accent_matches():
+    a, b = "id,x,\u00e9\nZo\u00eb,1,ok\nAl,2,ok\n", "id,y,e\u0301\nAl,2,ok\nZoe\u0308,1,ok\n"
+    views = read("a.csv b.csv --drop \u00e9", a=a, b=b)
+    np.testing.assert_array_equal(views["a"], views["b"])

@@ -123,7 +123,7 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
         help="a table of known covariates, such as batch or age, that the factors need not explain",
     )
     add("--overwrite", action="store_true", help="replace results that are already there")
-    add("--quiet", action="store_true", help="show only warnings and errors")
+    add("--quiet", action="store_true", help="show only warnings, errors and the samples taken")
 
 
 def _add_reading(command: argparse.ArgumentParser) -> None:

@@ -44,6 +44,7 @@ def fit(arguments: Namespace) -> None:
     _tell(arguments, f"Found {tables[FACTORS].shape[1]} factors. Wrote {out / FIT}")
     _write(arguments, out, tables)
     _tell(arguments, f"Wrote {vpcca.report(estimator, views, out / REPORT)}")
+    _conclude(views)
 
 
 def transform(arguments: Namespace) -> None:
@@ -51,6 +52,7 @@ def transform(arguments: Namespace) -> None:
     estimator = vpcca.load(arguments.fit)
     views = _read_for(estimator, arguments)
     _write(arguments, arguments.out, {FACTORS: _factors(estimator, views)})
+    _conclude(views)
 
 
 def predict(arguments: Namespace) -> None:
@@ -67,6 +69,7 @@ def predict(arguments: Namespace) -> None:
         results += estimator.predict_interval(views, view, arguments.level)
     tables = (_by_sample(result, views, target.columns) for result in results)
     _write(arguments, out, dict(zip(names, tables, strict=False)))
+    _conclude(views)
 
 
 def _parse_likelihood(text: str) -> tuple[str, Likelihood]:
@@ -101,11 +104,22 @@ def _read(arguments: Namespace, likelihoods: Mapping[str, Likelihood], schema: A
     categorical = [name for name, kind in likelihoods.items() if isinstance(kind, Categorical)]
     views = read_views(arguments, categorical, schema)
     for name, view in views.stored.items():
-        _tell(arguments, f"{name}: {view.n_held:,} samples, {view.width:,} features")
-    index = views.index
-    matched = "position" if index is None or is_default(index) else f"label ({listing(index, 2)})"
-    _tell(arguments, f"{len(views):,} samples in all, matched by {matched}")
+        sizes = f"{view.n_held:,} samples, {view.width:,} features"
+        _tell(arguments, f"{name}: {sizes}. Samples: {_samples(view.index)}")
     return views
+
+
+def _samples(index: pd.Index | None) -> str:
+    if index is None or is_default(index):
+        return "the rows, by position"
+    shown = listing(index) if len(index) < 4 else f"{listing(index[:2])} ... {listing(index[-1:])}"
+    return f"{shown}, from the column {index.name!r}" if index.name else shown
+
+
+def _conclude(views: Views) -> None:
+    """Even under --quiet, since no check can tell every table of features from one of samples."""
+    if ranks.rank() == 0:
+        print(f"Took {len(views):,} samples in all: {_samples(views.index)}", file=sys.stderr)
 
 
 def _factors(estimator: Any, views: Views) -> pd.DataFrame:

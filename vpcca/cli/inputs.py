@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,12 +15,12 @@ import pandas as pd
 from scipy import sparse
 
 from vpcca.cli.layout import find_labels
-from vpcca.cli.mistakes import check_across_files, check_columns, check_table
+from vpcca.cli.mistakes import axes_of, check_across_files, check_columns, check_names, check_table
 from vpcca.cli.source import Source, make_source, name_and_path, split_view
 from vpcca.cli.tables import TOP_ROWS, read_table
 from vpcca.data import Schema, Views
 from vpcca.data.containers import is_anndata, modalities
-from vpcca.data.labels import is_default, listing, unknown_view
+from vpcca.data.labels import composed, is_default, listing, unknown_view
 
 LARGEST_LOADED = 2**30  # bytes; a larger .h5ad or .h5mu stays on disk and is streamed
 UNREAD = (".xls", ".xlsb", ".ods", ".rds", ".rdata", ".rda", ".h5", ".mtx", ".zip", ".json")
@@ -60,10 +61,12 @@ def read_views(
         tables.append(_transposed(data) if source.features_in_rows else data)
     for text in arguments.drop:
         view, label = split_view(text, known)
-        if schema is None and (view, label) not in found:
+        if schema is None and (view, composed(label)) not in found:
             raise ValueError(f"--drop {text}: no row or column has that name.")
     check_across_files(sources[: len(names)], tables[: len(names)])
     covariates = tables.pop() if arguments.covariates else None
+    for source, table in zip(sources, tables if schema is None else (), strict=False):
+        check_names(table, source)
     views = Views(dict(zip(names, tables, strict=True)), covariates)
     if schema is not None:
         check_columns(views, schema, sources[: len(names)])
@@ -120,11 +123,15 @@ def _backing(path: Path) -> str | None:
 
 def _drop(data: Any, source: Source) -> tuple[Any, set[str]]:
     """The data without the rows and columns to drop, and the names of those that it had."""
-    if isinstance(data, np.ndarray) or sparse.issparse(data) or not source.drop:
+    if isinstance(data, np.ndarray) or sparse.issparse(data):
         return data, set()
-    axes = (data.obs_names, data.var_names) if is_anndata(data) else data.axes
-    rows, columns = (~labels.isin(source.drop) for labels in axes)
-    dropped = {*axes[0][~rows], *axes[1][~columns]}
+    axes = axes_of(data)
+    rows, columns = (~composed(labels).isin(source.drop) for labels in axes)
+    if notes := list(filter(source.annotates, axes[1][columns])):
+        message = f"{source.path}: left out {listing(notes, 10)}, which describe the features."
+        warnings.warn(message, stacklevel=2)
+        columns &= ~axes[1].isin(notes)
+    dropped = set(map(composed, [*axes[0][~rows], *axes[1][~columns]]))
     if dropped:
         data = data[rows, columns] if is_anndata(data) else data.loc[rows, columns]
     return data, dropped

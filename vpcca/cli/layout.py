@@ -7,33 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 
+from vpcca.cli.names import names_features, names_labels
 from vpcca.cli.numbers import MISSING, is_number
 from vpcca.cli.records import Record
 from vpcca.cli.source import Source
 from vpcca.data.labels import is_counter
-
-SAMPLE_WORDS = "sample|patient|subject|participant|individual|donor|specimen|animal|barcode|row"
-FEATURE_WORDS = (
-    "gene|feature|probe|probeset|transcript|protein|peptide|metabolite|cpg|otu|asv|taxon|symbol|"
-    "ensembl|ensemblgene|entrez|entrezgene|hugo|hgnc|variable"
-)
-ID_WORDS = "ids?|names?|no|nr|number|symbol"
-
-
-def names_features(heading: object) -> bool:
-    """Whether a label column's heading is one like "gene" or "Probe ID"."""
-    return bool(re.fullmatch(f"(?:{FEATURE_WORDS})s?(?:{ID_WORDS})?|idref", _squashed(heading)))
-
-
-def names_labels(heading: str) -> bool:
-    """Whether a heading is one like "sample", "PatientID" or "gene"."""
-    samples = f"(?:{SAMPLE_WORDS})s?(?:{ID_WORDS})?|id|index|name|unnamed0"
-    ends_in_id = re.search(r"(?:[a-z]I[Dd]|[\W_](?i:id))$", heading)
-    return bool(ends_in_id or re.fullmatch(samples, _squashed(heading))) or names_features(heading)
-
-
-def _squashed(heading: object) -> str:
-    return re.sub(r"[\W_]", "", str(heading)).lower()
 
 
 def find_header(top: Sequence[Record], source: Source) -> tuple[int, list[str]]:
@@ -102,7 +80,7 @@ def find_labels(
     names: Sequence[str], column: Callable[[int], list[str]], source: Source
 ) -> tuple[int | None, set[int]]:
     """The column of row labels, and those to leave out with it. ``column`` gives first cells."""
-    kept = [i for i, name in enumerate(names) if name not in source.drop]
+    kept = [i for i, name in enumerate(names) if not source.drops(name)]
     kept = [i for i in kept if names[i] or any(column(i))]
     if not kept:
         raise ValueError("it has no columns left.")
@@ -119,7 +97,7 @@ def find_labels(
         return None, set()
     if not numbered and (not names[first] or _is_key(names[first], column(first))):
         return first, set()
-    doubtful = not numbered and _whole(column(first)) and not _repeats(column(first))
+    doubtful = not numbered and _could_be_ids(column(first))
     others = [i for i in kept if i not in numbered]
     keys = chain(
         (i for i in others if _is_key(names[i], column(i))),
@@ -127,6 +105,8 @@ def find_labels(
     )
     if (key := next(keys, None)) is not None:
         return key, numbered
+    if numbered and len(others) > 1 and _could_be_ids(column(others[0])):
+        raise ValueError(ask_labels(source, names[others[0]], names[first]))
     if numbered:
         return first, set()
     if doubtful:
@@ -136,6 +116,15 @@ def find_labels(
             "match its rows by position."
         )
     return None, set()
+
+
+def ask_labels(source: Source, heading: str, numbers: str | None) -> str:
+    """``numbers`` is the heading of the file's row numbers, or None if it has none."""
+    other = source.option("labels", "none" if numbers is None else numbers)
+    return (
+        f"its samples may be identified by the column {heading!r} or by their row numbers. Give "
+        f"{source.option('labels', heading)}, or {other} if that column is data."
+    )
 
 
 def _is_key(name: str, cells: list[str]) -> bool:
@@ -156,8 +145,8 @@ def _text(cells: list[str]) -> bool:
 
 
 def _whole(cells: list[str]) -> bool:
-    return all(map(str.isdecimal, cells))
+    return all(re.fullmatch(r"\d+(?:e\+\d+)?", cell) for cell in cells)  # R writes 1e+05
 
 
-def _repeats(cells: list[str]) -> bool:
-    return len(set(cells)) < len(cells)
+def _could_be_ids(cells: list[str]) -> bool:
+    return _whole(cells) and len(set(cells)) == len(cells)

@@ -7,6 +7,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from vpcca.cli.names import describes_features
+from vpcca.data.labels import composed
+
 
 @dataclass(frozen=True)
 class Source:
@@ -27,6 +30,13 @@ class Source:
     @property
     def suffix(self) -> str:
         return _unzipped(self.path).suffix.lower()
+
+    def drops(self, label: object) -> bool:
+        return composed(label) in self.drop
+
+    def annotates(self, heading: object) -> bool:
+        """Whether this column describes the features, as featureCounts' Start and Length do."""
+        return bool(self.features_in_rows) and describes_features(heading)
 
     def option(self, flag: str, value: object) -> str:
         """How to write an option for this file, for a message."""
@@ -52,7 +62,7 @@ def make_source(name: str, path: Path, arguments: Namespace, names: Collection[s
     return Source(
         name,
         path,
-        drop=values_for(name, arguments.drop, names),
+        drop=composed(values_for(name, arguments.drop, names)),
         missing=values_for(name, arguments.missing, names),
         features_in_rows=False if name in arguments.samples_in_rows else layout,
         labels=last(arguments.labels),

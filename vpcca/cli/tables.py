@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from vpcca.cli.layout import find_header, find_labels
+from vpcca.cli.names import describes_features
 from vpcca.cli.numbers import CellParser, find_decimal
 from vpcca.cli.records import Record, Records, read_records
 from vpcca.cli.source import Source
@@ -39,14 +40,14 @@ def read_table(source: Source, text_allowed: bool) -> pd.DataFrame:
         find_decimal(data_cells(), source, records.point_is_decimal), source.missing
     )
     headings = [names[i] for i in columns]
-    dropped = [i for i in columns if names[i] in source.drop]
+    dropped = [i for i in columns if source.drops(names[i]) or source.annotates(names[i])]
     labels, rows = [], []
     for line, cells in _body(records, header_line, len(names), source):
         labels.append("" if label is None else cells[label].strip())
         if label is not None and not labels[-1]:
             raise ValueError(f"line {line} has no row label.")
         cells = cells.copy()
-        for i in columns if labels[-1] in source.drop else dropped:
+        for i in columns if source.drops(labels[-1]) else dropped:
             cells[i] = ""
         rows.append(parser.row(list(compress(cells, is_data))))
         if rows[-1].dtype == object and not text_allowed:
@@ -75,6 +76,11 @@ def _body(records: Records, header_line: int, width: int, source: Source) -> Ite
 def _text_in(row: np.ndarray, line: int, names: Sequence[str], label: str, source: Source) -> str:
     name, text = next(pair for pair in zip(names, row, strict=True) if isinstance(pair[1], str))
     where = f"line {line} ({label!r})" if label else f"line {line}"
+    if source.features_in_rows is None and describes_features(name):
+        return (
+            f"its column {name!r} seems to describe features in rows. Give --features-in-rows "
+            f"{source.name} if so, and else {source.option('drop', name)}."
+        )
     return (
         f"{where}, column {name!r} holds {text!r}, which is not a number. Give "
         f"{source.option('missing', text)} if it means missing, {source.option('drop', name)} "
