@@ -128,6 +128,7 @@ def test_an_ambiguous_file_is_refused_with_the_option_that_mends_it(text, option
         (",s1,s2\ng,1,2\n", ",s2,s1\nh,1,2\n", "--features-in-rows a --features-in-rows b"),
         ("sample,y\ns1,1\nS2,2\n", OTHER, "'S2' and b.csv has 's2'"),
         ("id,y\n007,1\n8,2\n", "id,x\n7,1\n8,2\n", "'007' and b.csv has '7'"),
+        ("id,y\n1e+05,1\n8,2\n", 'id,x\n"100,000",1\n8,2\n', "'1e+05' and b.csv has '100,000'"),
         (",y\n1,5\n2,6\n", ",x\n1,5\n2,6\n3,7\n", "cannot be paired"),
         (",y\n0,5\n1,6\n", ",x\n1,5\n2,6\n", "cannot be paired"),
         ("y,z\n0.5,1\n0.7,2\n", OTHER, "a.csv has no row labels"),

@@ -199,5 +199,8 @@ def _near_twins(labels: pd.Index, others: pd.Index) -> tuple[str, str] | None:
 
 
 def _loosely(label: object) -> str:
-    """Without what retyping, Excel and R change: case, leading zeros, punctuation, a prefixed X."""
-    return re.sub(r"^x?0*(?=\d)", "", re.sub(r"\W", ".", str(label).lower()))
+    """Without what retyping, Excel and R change: case, a number's format, punctuation, an X."""
+    text = str(label).lower()
+    if re.fullmatch(r"\d+(?:(?:,\d{3})+|\.0+|(?:\.\d+)?e\+\d+)", text):
+        text = f"{float(text.replace(',', '')):.0f}"
+    return re.sub(r"^x?0*(?=\d)", "", re.sub(r"\W", ".", text))
