@@ -61,7 +61,8 @@ def assert_same(first, second, views):
     ("make", "views", "fails_at", "kept"),
     [
         (lambda: deep(augment=True), IMAGES, 3, 2),
-        (lambda: deep(priors={"phi": GaussianMixture(2)}), IMAGES, 5, 4),
+        (lambda: deep(priors={"phi": GaussianMixture(2)}, max_epochs=7), IMAGES, 5, 4),
+        (lambda: deep(recipe={"curved": True}), HOLES, 3, 2),
         (lambda: SparsePCCA(2, priors={"factors": dist.Laplace(0, 1)}, max_iter=36), VIEWS, 3, 2),
         (lambda: SparsePCCA(1, method="nuts", max_iter=4, n_chains=2), VIEWS, 11, 8),
         (lambda: SparsePCCA(2), VIEWS, 2, 1),

@@ -41,6 +41,13 @@ def az():
 
 
 @pytest.fixture(scope="module")
+def per_view():
+    return vpcca.DeepPCCA(
+        2, 2, tie_correlations=True, max_epochs=60, learning_rate=0.02, **QUIET
+    ).fit(TRAIN)
+
+
+@pytest.fixture(scope="module")
 def sparse():
     return vpcca.SparsePCCA(2, **QUIET).fit(TRAIN)
 
@@ -90,15 +97,15 @@ def test_a_limit_on_the_factors_that_binds_is_noted():
 
 
 @pytest.mark.parametrize(("n_cut", "status"), [(0, "ok"), (1, "note"), (2, "warning")])
-def test_latents_that_are_cut_off_from_the_views_have_collapsed(deep, n_cut, status):
-    fit = copy.deepcopy(deep)
+def test_latents_that_are_cut_off_from_the_views_have_collapsed(per_view, n_cut, status):
+    fit = copy.deepcopy(per_view)
     fit.model_.correlation_logits.data[:, :n_cut] = -20
     found = vpcca.diagnose(fit, TEST[:30])
     assert list(found.latents < 0.01) == [i < n_cut for i in range(2)]
     assert found.checks["latents"].status == status
 
 
-def test_a_view_whose_private_latents_are_unused_is_named(deep):
+def test_a_view_whose_private_latents_are_unused_is_named(per_view):
     def with_private_means(size):
         def change(_, __, output):
             mean, scale, *rest = output
@@ -107,7 +114,7 @@ def test_a_view_whose_private_latents_are_unused_is_named(deep):
 
         return change
 
-    fit = copy.deepcopy(deep)
+    fit = copy.deepcopy(per_view)
     fit.guide_.encoders["left"].register_forward_hook(with_private_means(100))
     fit.guide_.encoders["right"].register_forward_hook(with_private_means(0))
     found = vpcca.diagnose(fit, TEST[:12])
@@ -124,7 +131,8 @@ def test_rows_with_no_cells_are_refused(sparse):
         vpcca.diagnose(sparse, {"left": TEST["left"] * np.nan})
 
 
-def test_a_guide_far_from_the_posterior_has_high_pareto_k(deep):
+def test_a_guide_far_from_the_posterior_has_high_pareto_k():
+    deep = vpcca.DeepPCCA(2, 2, max_epochs=1, recipe={"moved": True}, **QUIET).fit(TRAIN)
     broken = copy.deepcopy(deep)
     broken.model_.decoders["left"].register_forward_hook(lambda _, __, out: (-out[0], out[1] / 5))
     good, bad = (vpcca.diagnose(fit, TEST[:30]) for fit in (deep, broken))

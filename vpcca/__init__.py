@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from vpcca.data import Views as Views
     from vpcca.estimators.deep import DeepPCCA as DeepPCCA
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that `vpcca --help` need not wait for torch.
 _HOMES = {

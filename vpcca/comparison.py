@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from vpcca.data import Views, ViewSchema
 from vpcca.data.labels import listing, plain
 from vpcca.diagnostics.probes import is_published
-from vpcca.estimators.base import SCORE_DRAWS, MultiViewEstimator
+from vpcca.estimators.base import MultiViewEstimator
 from vpcca.metrics import cross_view_errors
 from vpcca.model.likelihoods import Categorical
 
@@ -31,7 +31,7 @@ def compare(
     covariates: Any = None,
     *,
     by: Measure = "log_likelihood",
-    n_draws: int = SCORE_DRAWS,
+    n_draws: int | None = None,
 ) -> pd.DataFrame:
     """Rank fits on rows that none of them was trained on.
 
@@ -64,6 +64,8 @@ def compare(
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("compare takes fits by name, such as {'normal': fit, 'heavy': other}.")
     views = Views(views, covariates)
+    if hasattr(first := next(iter(fits.values())), "schema_"):
+        views = first.schema_.arrange(views)
     for name, fit in fits.items():
         check_scorable(name, fit, views)
     for pair in combinations(fits, 2):
@@ -86,7 +88,7 @@ def row_scores(
     fit: MultiViewEstimator,
     views: Views,
     by: Measure = "log_likelihood",
-    n_draws: int = SCORE_DRAWS,
+    n_draws: int | None = None,
 ) -> RowScores:
     """Each row's log-likelihood and cross-view errors. A row with no cell counts for nothing."""
     views = _with_own_covariates(fit, views)
@@ -197,6 +199,7 @@ def _modelled_columns(schema: ViewSchema, views: Views) -> set[Any]:
     """The columns of the given view that a fit scores, by name or else by position."""
     given = views.stored[schema.name]
     positions = schema.column_order(given)[schema.modelled]
+    positions = positions[positions >= 0]  # the others are columns that the rows lack
     return set(map(plain, positions if given.columns is None else given.columns[positions]))
 
 

@@ -24,9 +24,8 @@ def simulate_fixture():
     return simulate
 
 
-@pytest.fixture(scope="session")
-def linear_fit():
-    """A fit with linear networks, whose evidence and posterior are known in closed form."""
+def with_linear_networks(**settings):
+    """A fit whose evidence and posterior are known in closed form."""
     views, _ = simulate(4000)
     return DeepPCCA(
         2,
@@ -35,10 +34,25 @@ def linear_fit():
         decoders={name: nn.Linear(3, x.shape[1]) for name, x in views.items()},
         max_epochs=50,
         batch_size=400,
-        learning_rate=0.05,
         progress=False,
         random_state=0,
+        **settings,
     ).fit(views)
+
+
+@pytest.fixture(scope="session")
+def per_view_fit():
+    return with_linear_networks(tie_correlations=True, learning_rate=0.05)
+
+
+@pytest.fixture(scope="session")
+def joint_fit():
+    return with_linear_networks(learning_rate=0.015)
+
+
+@pytest.fixture(scope="session", params=["joint_fit", "per_view_fit"])
+def linear_fit(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

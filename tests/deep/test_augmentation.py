@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from vpcca import DeepPCCA
-from vpcca.guides.jitter import MILD, STRONG, Jitter
+from vpcca.guides.deep.jitter import MILD, STRONG, Jitter
 
 RNG = np.random.default_rng(0)
 VIEWS = {"image": RNG.random((8, 20, 18)), "table": RNG.normal(size=(8, 3))}

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from vpcca.guides import agreement
-from vpcca.guides.cca import lemma_1, lemma_1_without_each, theorem_1, variance_of_sum
+from vpcca.guides.cca import lemma_1, theorem_1, theorem_1_axes, variance_of_sum
+from vpcca.guides.deep import agreement
+from vpcca.guides.deep.linear import linear_posterior
 
 seeds, view_counts = st.integers(0, 10_000), st.integers(1, 5)
 
@@ -32,13 +33,31 @@ def test_lemma_1_minimises_equation_7(seed, n_views):
 
 
 @given(seeds, view_counts)
-def test_leaving_each_view_out_is_lemma_1_of_the_others(seed, n_views):
+def test_lemma_1_with_matrices_is_the_gaussian_conditional_of_the_seen_cells(seed, size):
     rng = np.random.default_rng(seed)
-    views = [uniform(rng, low, 3, n_views, 3) for low in (-3, 0, 0.1)]
-    means, variances = lemma_1_without_each(*views)
-    for m in range(n_views):
-        others = (part[torch.arange(n_views) != m] for part in views)
-        torch.testing.assert_close((means[m], variances[m]), lemma_1(*others))
+    loadings, noise, cells = (
+        uniform(rng, -2, 2, 6, size),
+        uniform(rng, 0.01, 2, 6),
+        uniform(rng, -3, 3, 9, 6),
+    )
+    seen = uniform(rng, 0, 1, 3, 6).repeat(3, 1) > 0.4
+    q = linear_posterior(cells, seen.double(), loadings, noise)
+    for row, kept in enumerate(seen):
+        w = loadings[kept]
+        gain = w.T @ torch.linalg.inv(w @ w.T + noise[kept].diag() ** 2)
+        spread = q.spread.expand(9, -1, -1)[row]
+        torch.testing.assert_close(q.mean[row], gain @ cells[row, kept], atol=1e-6, rtol=0)
+        torch.testing.assert_close(spread.T @ spread, torch.eye(size) - gain @ w, atol=1e-6, rtol=0)
+
+
+def test_theorem_1s_axes_are_those_that_the_views_share_in_falling_order():
+    rng = np.random.default_rng(0)
+    r, turn = np.array([0.9, 0.5, 0.0]), np.linalg.qr(rng.normal(size=(3, 3)))[0]
+    a = rng.normal(size=(20_000, 3))
+    means = np.stack([a, r * a + np.sqrt(1 - r**2) * rng.normal(size=a.shape)], 1) @ turn.T
+    np.testing.assert_allclose(
+        abs(turn.T @ theorem_1_axes(torch.tensor(means)).numpy()), np.eye(3), atol=0.05
+    )
 
 
 @given(seeds, st.integers(2, 5))

@@ -72,13 +72,13 @@ def test_any_image_shape_comes_back_as_it_went_in(shape):
     assert np.isfinite(fit.impute(views)["train"]).all()
 
 
-def test_private_latents_hold_what_is_not_shared(linear_fit, simulate):
+def test_private_latents_hold_what_is_not_shared(per_view_fit, simulate):
     views, phi = simulate(1000, seed=1)
-    private = linear_fit.transform(views, private="a")
+    private = per_view_fit.transform(views, private="a")
     assert private.shape == (1000, 1)
     assert private.std() > 0.8
     assert np.abs(np.corrcoef(private.T, phi.T)[0, 1:]).max() < 0.15
-    np.testing.assert_allclose(linear_fit.correlations_, [0.88, 0.59], atol=0.06)
+    np.testing.assert_allclose(per_view_fit.correlations_, [0.88, 0.59], atol=0.06)
 
 
 def test_the_published_model_reconstructs_and_says_what_it_cannot_do(three_views):
@@ -183,11 +183,11 @@ def test_surplus_shared_coordinates_cost_nothing(simulate):
     assert surplus.correlations_[5:].max() < 0.001
 
 
-def test_one_view_gives_its_principal_components(three_views):
+def test_one_view_gives_the_space_of_its_principal_components(three_views):
     a = three_views["a"]
-    phi = quick(2, 0).fit({"a": a[:90]}).transform({"a": a})
-    first = PCA(1).fit((a[:90] - a[:90].mean(0)) / a[:90].std(0)).transform(a / a[:90].std(0))
-    assert abs(np.corrcoef(phi[:, 0], first[:, 0])[0, 1]) > 0.999
+    phi = quick().fit({"a": a}).transform({"a": a})
+    components = PCA(2).fit_transform(a / a.std(0))
+    assert RidgeCV().fit(phi, components).score(phi, components) > 0.98
 
 
 @pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])

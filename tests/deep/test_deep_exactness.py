@@ -16,16 +16,21 @@ from vpcca import DeepPCCA
 def exact_marginal(fit):
     """The mean and covariance of all cells, in the data's units, under linear decoders."""
     model, means, shared, own = fit.model_, [], [], []
-    for m, view in enumerate(model.views):
-        decoder, schema = model.decoders[view], fit.schema_.view(view)
-        layer, rho = decoder.network.network, model.padded(model.correlations[m]).numpy()
-        weight = layer.weight.detach().numpy() * schema.scale[:, None]
-        noise = decoder.noise.detach().numpy() * schema.scale
-        means.append(
-            (layer.bias + decoder.intercept).detach().numpy() * schema.scale + schema.center
+    d0, size = model.n_shared, 2 * model.n_shared + model.n_private
+    basis = torch.cat([torch.zeros(1, size), torch.eye(size)])
+    for view in model.views:
+        schema, latents = (
+            fit.schema_.view(view),
+            {"phi": basis[:, :d0], f"eps_{view}": basis[:, d0:]},
         )
-        shared.append(weight * np.sqrt(rho))
-        own.append(weight * (1 - rho) @ weight.T + np.diag(noise**2))
+        with torch.no_grad():
+            z = model.mix(view, latents | fit.guide_.loading_means())
+            cells, noise = model.decode(view, z, basis[:, :0])
+        mean, *moved = schema.restore(cells)
+        weights = (moved - mean).T
+        means.append(mean)
+        shared.append(weights[:, :d0])
+        own.append(weights[:, d0:] @ weights[:, d0:].T + np.diag(noise.numpy() * schema.scale) ** 2)
     return np.concatenate(means), np.vstack(shared) @ np.vstack(shared).T + block_diag(*own)
 
 
@@ -67,9 +72,9 @@ def test_predictions_and_intervals_match_the_gaussian_conditional(linear_fit, si
 
 
 @pytest.mark.parametrize("given", ["ab", "a"])
-def test_intervals_of_phi_cover_the_true_phi(linear_fit, simulate, given):
+def test_intervals_of_phi_cover_the_true_phi(per_view_fit, simulate, given):
     views, phi = simulate(2000, seed=4)
-    draws = linear_fit.sample_posterior({name: views[name] for name in given}, 300)["phi"][0]
+    draws = per_view_fit.sample_posterior({name: views[name] for name in given}, 300)["phi"][0]
     sign = np.sign((draws.mean("draw").to_numpy() * phi).sum(0))
     lower, upper = np.quantile(draws.to_numpy() * sign, [0.05, 0.95], axis=0)
     np.testing.assert_allclose(((lower < phi) & (phi < upper)).mean(0), 0.9, atol=0.04)
@@ -78,7 +83,9 @@ def test_intervals_of_phi_cover_the_true_phi(linear_fit, simulate, given):
 @pytest.mark.parametrize("published", [False, True])
 @pytest.mark.parametrize("primary_view", [None, "b"])
 def test_the_guides_draws_have_the_stated_moments(three_views, published, primary_view):
-    settings = DeepPCCA(2, 1, published=published, primary_view=primary_view, random_state=0)
+    settings = DeepPCCA(
+        2, 1, published=published, primary_view=primary_view, tie_correlations=True, random_state=0
+    )
     model, guide = settings.build(three_views)
     row = {name: x[:1] for name, x in three_views.items()}
     with torch.no_grad():
@@ -88,8 +95,7 @@ def test_the_guides_draws_have_the_stated_moments(three_views, published, primar
         with pyro.plate("draws", 40_000, dim=-2):
             trace = poutine.trace(guide).get_trace(row)
         values = {name: site["value"] for name, site in trace.nodes.items() if "value" in site}
-        with poutine.condition(data=values):
-            z = torch.cat([model.mix(v, values["phi"], values[f"eps_{v}"]) for v in "abc"], 1)
+        z = torch.cat([model.mix(view, values) for view in "abc"], 1)
     torch.testing.assert_close(
         (z.mean(0) - mean[0]) / scale[0], torch.zeros(3, 3), atol=0.03, rtol=0
     )
@@ -99,9 +105,9 @@ def test_the_guides_draws_have_the_stated_moments(three_views, published, primar
         np.testing.assert_allclose(pairs, float(expected), atol=0.02)
 
 
-def test_phi_from_one_view_has_the_stated_mean_and_variance(three_view_fit, three_views):
-    guide, rho = three_view_fit.guide_, three_view_fit.model_.correlations[0]
-    encoding = guide.encode(three_view_fit.schema_({"a": three_views["a"]}))
+def test_phi_from_one_view_has_the_stated_mean_and_variance(per_view_fit, three_views):
+    guide, rho = per_view_fit.guide_, per_view_fit.model_.correlations[0]
+    encoding = guide.encode(per_view_fit.schema_({"a": three_views["a"]}))
     q = guide.shared(encoding)
     torch.testing.assert_close(q.mean, rho.sqrt() * encoding.mean[:, 0, :2])
     torch.testing.assert_close(q.variance, 1 - rho + rho * encoding.scale[:, 0, :2] ** 2)

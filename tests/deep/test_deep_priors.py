@@ -10,10 +10,10 @@ import torch
 from sklearn.base import clone
 
 from vpcca import DeepPCCA
-from vpcca.guides.shared import Evidence, shared_posterior
-from vpcca.inference.steps import Objective
+from vpcca.guides.deep.shared import Evidence, shared_posterior
+from vpcca.inference.objectives import Elbo
 from vpcca.metrics import matched_accuracy
-from vpcca.model.deep import Ruler
+from vpcca.model.deep.story import Ruler
 from vpcca.model.priors import SitePrior
 from vpcca.priors import GaussianMixture
 
@@ -135,7 +135,7 @@ def test_a_correlated_prior_sets_the_number_of_shared_coordinates(three_views):
 
 
 def test_new_priors_with_new_data_learn_the_new_data(three_view_fit, three_views):
-    assert three_view_fit.guide_.is_linear
+    assert not three_view_fit.recipe_.curved
     flipped = {**three_views, "b": -three_views["b"]}
     new = three_view_fit.with_priors(phi=dist.Laplace(0.0, 1.0)).fit(flipped)
     assert new.score(flipped) == pytest.approx(three_view_fit.score(three_views), abs=0.5)
@@ -149,12 +149,20 @@ def test_new_priors_learn_the_same_cells_once_they_are_paired_rightly(three_view
 
 
 def test_a_swap_that_recovered_from_a_nan_is_not_converged(linear_fit, simulate, monkeypatch):
-    loss, calls = Objective.forward, count()
+    loss, calls = Elbo.forward, count()
 
     def fails_once(objective, batch):
         value, elbo = loss(objective, batch)
         return value, elbo * (np.nan if objective.guide.training and next(calls) == 0 else 1)
 
-    monkeypatch.setattr(Objective, "forward", fails_once)
+    monkeypatch.setattr(Elbo, "forward", fails_once)
     assert linear_fit.converged_
     assert not linear_fit.with_priors(phi=dist.StudentT(8.0)).fit(simulate(500)[0]).converged_
+
+
+def test_a_swap_to_a_prior_that_ties_a_views_latents_together_uses_them_all(three_views):
+    fit = DeepPCCA(2, 4, recipe={"curved": True}, max_epochs=1, random_state=0).fit(three_views)
+    tied = dist.MultivariateNormal(torch.zeros(6), (torch.eye(6) + 0.2) / 1.2)
+    swapped = fit.with_priors(eps_a=tied).fit(three_views)
+    assert swapped.model_.residuals["eps_a"].is_full
+    assert swapped.score(three_views) == pytest.approx(fit.score(three_views), abs=0.5)

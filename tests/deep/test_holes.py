@@ -4,7 +4,7 @@ import torch
 from sklearn.linear_model import RidgeCV
 
 import vpcca
-from vpcca.guides import holes
+from vpcca.guides.deep import holes
 
 
 def table(n_rows, width, rank, noise):
@@ -41,7 +41,7 @@ def test_the_noise_level_is_the_best_ridge_of_each_column_on_the_others(noise):
 
 def test_a_fit_fills_a_nearly_noiseless_table_nearly_exactly():
     x = table(400, 40, 20, 0.001)[0].numpy()
-    fit = vpcca.DeepPCCA(2, 1, progress=False, random_state=0)
+    fit = vpcca.DeepPCCA(2, 1, recipe={"guide": "per_view"}, progress=False, random_state=0)
     _, guide = fit.build({"a": x[:300]})
     encoder, batch = guide.encoders["a"], guide.model.reader({"a": x[300:]})
     whole = encoder.standardised(batch.views["a"], batch.covariates)

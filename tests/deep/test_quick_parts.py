@@ -9,8 +9,8 @@ from scipy import stats
 from torch import nn
 
 from vpcca import DeepPCCA
-from vpcca.estimators import deep_fit
-from vpcca.inference import normal_forecast, svi
+from vpcca.inference import svi
+from vpcca.inference.deep import recipe
 from vpcca.inference.gradients import Gradients
 from vpcca.inference.muon import Muon, orthogonalised
 from vpcca.model.networks import Dense, Dropout
@@ -39,7 +39,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 
 def test_a_dense_network_gives_a_row_the_same_output_among_thousands():
-    network, x = Dense(7, 5).eval(), torch.randn(4500, 7)
+    network, x = Dense(7, 5, 64, (0.0, 0.1)).eval(), torch.randn(4500, 7)
     nn.init.normal_(network.bend[-1].weight)
     torch.testing.assert_close(network(x)[::100], network(x[::100]))
 
@@ -54,17 +54,12 @@ class Bent(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("bend", "is_normal"),
-    [(lambda x: x + 0.1 * x.sin(), True), (lambda x: 3 * x.sign(), False), (torch.square, False)],
+    "bend", [lambda x: x + 0.1 * x.sin(), lambda x: 3 * x.sign(), torch.square]
 )
-def test_intervals_are_the_quantiles_of_draws_whatever_their_shape(
-    linear_fit, simulate, bend, is_normal
-):
+def test_intervals_are_the_quantiles_of_draws_whatever_their_shape(linear_fit, simulate, bend):
     fit, given = copy.deepcopy(linear_fit), {"a": simulate(6, seed=4)[0]["a"]}
     decoder = fit.model_.decoders["b"].network
     decoder.network = Bent(decoder.network, bend)
-    with torch.no_grad():
-        assert normal_forecast.Intervals(fit.guide_, "b", 0.6).are_right(512) == is_normal
     draws = fit.sample_predictive(given, 20_000)["b"].to_numpy()[0]
     for end, share in zip(fit.predict_interval(given, "b", 0.6), (0.2, 0.8), strict=True):
         np.testing.assert_allclose((draws < end).mean(0), share, atol=0.05)
@@ -101,19 +96,19 @@ def test_a_long_epoch_is_cut_into_parts_that_show_each_row_once(monkeypatch, thr
     )
     fit = DeepPCCA(2, 1, max_epochs=1, batch_size=50, random_state=0).fit(three_views)
     assert len(fit.history_) == 3
-    assert sorted(torch.cat(seen).tolist()) == list(range(255))
+    assert sorted(torch.cat(seen).tolist()) == list(range(300 - fit.recipe_.held_out))
 
 
 @pytest.mark.parametrize("shape", [(8, 20), (20, 8)])
 def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    found = u.T @ orthogonalised(u * torch.linspace(0.1, 1, 8) @ vt).float() @ vt.T
+    found = u.T @ orthogonalised((u * torch.linspace(0.1, 1, 8) @ vt)[None])[0].float() @ vt.T
     torch.testing.assert_close(found, found.diag().diag(), atol=0.05, rtol=0)
     assert 0.6 < found.diag().min() < found.diag().max() < 1.25
 
 
 def test_a_brisk_fit_of_images_resumes_exactly(monkeypatch, tmp_path):
-    monkeypatch.setattr(deep_fit, "BRISK_ROWS", 1)
+    monkeypatch.setattr(recipe, "MUON_ROWS", 1)
     images = {name: np.random.default_rng(0).normal(size=(40, 3, 3)) for name in "ab"}
     estimator, path = DeepPCCA(2, 1, max_epochs=2, random_state=0), tmp_path / "checkpoint"
     unbroken = estimator.fit(images).transform(images)
@@ -126,7 +121,7 @@ def test_a_brisk_fit_of_images_resumes_exactly(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("augment", [False, True])
 def test_augmented_images_take_muon_on_fewer_rows(monkeypatch, augment):
-    monkeypatch.setattr(deep_fit, "BRISK_ROWS", 50)
+    monkeypatch.setattr(recipe, "MUON_ROWS", 50)
     steps = []
     monkeypatch.setattr(Muon, "step", lambda self: steps.append(self))
     images = {name: np.random.default_rng(0).normal(size=(40, 3, 3)) for name in "ab"}

@@ -14,7 +14,7 @@ from torch import nn
 from vpcca import DeepPCCA, SparsePCCA, metrics
 from vpcca.cli import main
 from vpcca.inference.gradients import Gradients
-from vpcca.inference.steps import Objective
+from vpcca.inference.objectives import Elbo
 from vpcca.model import ranks
 
 
@@ -37,16 +37,16 @@ def estimator(**settings):
 def one_step():
     """The gradients and statistics of 41 rows, of which only the first 16 have view c."""
     views = simulate(41)
-    model, guide = estimator().build(views)
+    model, guide = estimator(recipe={"guide": "per_view"}).build(views)
     rows = model.reader(views)
-    # Without noise, and with fixed halves of the batch, the step does not depend on the shards.
+    # Without noise, the step does not depend on the shards.
     with (
         patch("torch.distributions.normal._standard_normal", torch.zeros),
+        patch("torch.randn", torch.ones),
         patch("torch.randn_like", torch.ones_like),
         patch("torch.rand_like", torch.ones_like),
-        patch("vpcca.guides.agreement._halves", lambda _: torch.ones(2, 1, 1, 1)),
     ):
-        elbo = Gradients(Objective(guide, 41), rows.__getitem__)(torch.arange(41))
+        elbo = Gradients(Elbo(guide, 41), rows.__getitem__)(torch.arange(41))
     pair = guide.with_model()
     gradients = [weight.grad for weight in pair.parameters() if weight.grad is not None]
     parts = elbo, *gradients, *pair.state_dict().values()
@@ -54,7 +54,7 @@ def one_step():
 
 
 def whole_fit(folder):
-    fit = estimator(max_epochs=12, batch_size=51, learning_rate=0.05)
+    fit = estimator(max_epochs=16, batch_size=51, learning_rate=0.03)
     fit.fit(simulate(601), checkpoint=folder / "checkpoint")
     fit.save(folder / f"fit_{os.environ.get('RANK', 0)}.vpcca")
     new = simulate(500, seed=1)

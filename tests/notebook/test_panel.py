@@ -138,8 +138,9 @@ def test_the_published_model_is_refitted_with_no_score(split):
 def test_a_fit_that_cannot_be_scored_is_kept(split):
     views = split[0]
     rare = np.where(np.random.default_rng(0).permutation(150) == 0, "rare", "usual")  # held out
-    fit = SparsePCCA(**QUIET).fit(views, covariates=rare)
-    panel = explore(fit, views, rare).refit("loadings", "ARD", rate=0.1).wait()
+    views = vpcca.Views({**vpcca.Views(views), "kind": rare})
+    fit = SparsePCCA(likelihoods={"kind": "categorical"}, max_iter=20, **QUIET).fit(views)
+    panel = explore(fit, views).refit("loadings", "ARD", rate=0.1).wait()
     assert panel.fit.priors == {"loadings": vpcca.priors.ARD(rate=0.1)}
     assert "This fit has no score." in panel._pictures.value
 

@@ -128,7 +128,7 @@ def test_a_users_network_gets_its_weights_back(path):
         (lambda content: content[:-10], "cut off"),
         (lambda content: content[:100], "cut off"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
-        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "newer vpcca"),
+        (lambda content: content.replace(b'"version":"2"', b'"version":"3"'), "newer vpcca"),
         (lambda _: b"", "empty"),
         (lambda _: b"sample,x\ns1,1\n" * 9, "not a vpcca fit"),
         (lambda _: safetensors.torch.save({"w": torch.ones(1)}), "not a vpcca fit"),

@@ -10,18 +10,14 @@ import numpy as np
 import pandas as pd
 import torch
 from pyro.ops.stats import split_gelman_rubin
-from torch import Tensor
 
 from vpcca.data import Dataset
 from vpcca.diagnostics import verdicts
 from vpcca.diagnostics.coverage import across_views, coverage_table, predictive_ranks
 from vpcca.diagnostics.latents import information, private_information
 from vpcca.diagnostics.pareto import pareto_k
-from vpcca.diagnostics.probes import SEED, is_deep, is_published, some_of, some_rows
+from vpcca.diagnostics.probes import SEED, is_deep, some_of, some_rows
 from vpcca.diagnostics.verdicts import Check
-from vpcca.estimators.base import SCORE_DRAWS
-from vpcca.inference.latents import log_weights
-from vpcca.model.batch import Batch
 
 REPEATS = 4  # of the draws that `score` takes
 WEIGHED_CELLS, FEWEST_WEIGHED, MOST_WEIGHED = 30_000, 8, 100
@@ -118,8 +114,8 @@ def _weigh(fit: Any, data: Dataset, rows: np.ndarray) -> tuple[pd.Series | None,
     with fit._drawing(SEED):
         for _ in range(REPEATS):
             parts = []
-            for batch in data.batches(fit._chunk_rows(SCORE_DRAWS)):
-                if (part := _log_weights(fit, batch.to(fit._device))) is None:
+            for batch in data.batches(fit._chunk_rows(fit._score_draws)):
+                if (part := fit._log_weights(batch.to(fit._device), fit._score_draws)) is None:
                     return None, 0.0
                 parts.append(part.cpu())
             repeats.append(torch.cat(parts, 1))
@@ -129,9 +125,3 @@ def _weigh(fit: Any, data: Dataset, rows: np.ndarray) -> tuple[pd.Series | None,
     drift = (pooled - scores).mean(1).square().mean().sqrt()
     k = pareto_k(weights.flatten(0, 1).numpy())
     return pd.Series(k, data.index, name="pareto_k"), float(drift)
-
-
-def _log_weights(fit: Any, batch: Batch) -> Tensor | None:
-    if is_deep(fit):
-        return None if is_published(fit) else log_weights(fit.guide_, batch, SCORE_DRAWS)
-    return fit._log_weights(batch, SCORE_DRAWS)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vpcca.data import Dataset, Views
+from vpcca.data import Dataset
 from vpcca.diagnostics.probes import SEED, enough_rows, is_deep, latent_draws, rows_with, some_of
 
 DRAWS, DRAWN_ROWS, FEWEST_PAIRS, COLUMNS = 50, 500, 5, 1000
@@ -37,10 +37,10 @@ def private_information(fit: Any, data: Dataset) -> pd.DataFrame:
         rows = rows_with(data, view, width=1)
         if len(rows) >= FEWEST_TO_JUDGE:
             with fit._drawing(SEED):
-                encoding = fit.guide_.encode(rows.batch().to(fit._device))
-            own = np.s_[:, fit.model_.views.index(view), fit.model_.n_shared :]
-            mean, scale = encoding.mean[own].cpu().numpy(), encoding.scale[own].cpu().numpy()
-            table[view] = mean.var(0) / (mean.var(0) + (scale**2).mean(0))
+                batch, site = rows.batch().to(fit._device), f"eps_{view}"
+                between = fit.guide_.means(batch)[site].var(0, correction=0)
+                within = fit._rows.row_draws(batch, DRAWS)[site].var(0).mean(0)
+            table[view] = (between / (between + within))[fit.model_.n_shared :].cpu().numpy()
     return pd.DataFrame(table)
 
 
@@ -49,7 +49,7 @@ def pair_correlations(fit: Any, views: Any, covariates: Any = None) -> pd.DataFr
 
     It is NaN where a sparse fit has switched the factor off in either view.
     """
-    views = Views(views, covariates)
+    views = fit.schema_.arrange(views, covariates)
     views, alone = views[some_of(len(views), enough_rows(fit))], {}
     for name in views:
         data = fit._read(views.select(name), None)

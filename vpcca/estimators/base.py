@@ -34,7 +34,6 @@ from vpcca.model.likelihoods import Categorical
 from vpcca.model.priors import PriorChoice
 
 INTERVAL_DRAWS = 512
-SCORE_DRAWS = 256
 
 
 class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -131,22 +130,25 @@ class MultiViewEstimator(TransformerMixin, Engine, auto_wrap_output_keys=None): 
         }
 
     def score_samples(
-        self, views: Any, covariates: Any = None, n_draws: int = SCORE_DRAWS
+        self, views: Any, covariates: Any = None, n_draws: int | None = None
     ) -> np.ndarray:
         """Each row's log p(observed cells), in the data's units.
 
-        It is exact where the model allows, and else importance-sampled with ``n_draws`` draws.
+        It is exact where the model allows, and else importance-sampled with ``n_draws`` draws:
+        by default 256, or 64 for a deep fit of tables.
         """
-        check_count("n_draws", n_draws)
+        check_count("n_draws", n_draws, optional=True)
+        data = self._read(views, covariates)
+        n_draws = n_draws or self._score_draws
 
         def score(batch: Batch) -> Tensor:
             evidence = self._log_evidence(batch, n_draws).cpu().double()
             return evidence + self.schema_.log_jacobian(batch.to("cpu"))
 
-        return self._by_rows(self._read(views, covariates), score, n_draws)
+        return self._by_rows(data, score, n_draws)
 
     def score(
-        self, views: Any, y: None = None, covariates: Any = None, n_draws: int = SCORE_DRAWS
+        self, views: Any, y: None = None, covariates: Any = None, n_draws: int | None = None
     ) -> float:
         """The mean of `score_samples`."""
         return float(self.score_samples(views, covariates, n_draws).mean())

@@ -101,12 +101,20 @@ class Engine(BaseEstimator, ABC):
         """log p(observed cells) of each row on the model's scale, by common random numbers."""
 
     @abstractmethod
+    def _log_weights(self, batch: Batch, n_draws: int) -> Tensor | None:
+        """The importance weights behind `_log_evidence`, (draws, rows), or None if it is exact."""
+
+    @abstractmethod
     def _state(self) -> dict[str, Tensor]:
         """Everything learned, beyond ``schema_``, ``history_`` and ``converged_``. No rows."""
 
     @abstractmethod
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        """Undo `_state`, given the settings and ``schema_``."""
+    def _restore(self, state: dict[str, Tensor], choices: Mapping[str, Any]) -> None:
+        """Undo `_state` and `_choices`, given the settings and ``schema_``."""
+
+    def _choices(self) -> dict[str, Any]:
+        """What the fit chose for itself and its weights do not tell."""
+        return {}
 
     def _learn_schema(self, views: Any, covariates: Any) -> Schema:
         return Schema.learn(views, covariates, self.likelihoods)
@@ -136,6 +144,11 @@ class Engine(BaseEstimator, ABC):
         return min(rows_per_chunk(n_draws * max(self._n_cells(), 256)), 2048)
 
     # The machinery under the public methods.
+
+    @property
+    def _score_draws(self) -> int:
+        """How many draws a sampled score takes by default."""
+        return 256
 
     @property
     def _device(self) -> torch.device:

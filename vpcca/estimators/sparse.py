@@ -232,7 +232,7 @@ class SparsePCCA(MultiViewEstimator):
         regions = self.guide_.regions._asdict() if self.guide_.regions else {}
         return {**state, **{f"regions.{name}": part for name, part in regions.items()}}
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
+    def _restore(self, state: dict[str, Tensor], choices: Mapping[str, Any]) -> None:
         by_view = self._by("noise") == "view"
         model = SparseModel(self.schema_, state["model.allowed"], self.priors or {}, by_view)
         guide = SparseGuide(model)
@@ -311,7 +311,7 @@ class SparsePCCA(MultiViewEstimator):
         if self.guide_.draws or not (is_normal and prior.is_real):
             return self._in_parts(batch, draw, n_draws)
         ends = predictive.gaussian_interval(self.guide_, batch, view, level)
-        if not prior.is_gaussian and (blank := ~predictive.has_cells(batch)).any():
+        if not prior.is_gaussian and (blank := ~batch.has_cells).any():
             ends[:, blank] = self._in_parts(batch[blank], draw, n_draws).to(ends)
         return ends
 

@@ -22,8 +22,6 @@ from vpcca.inference.sparse.start import from_loadings
 from vpcca.inference.sparse.sweeps import Solver, follow
 from vpcca.inference.sparse.variational import Settings, State, noise_rate
 
-SWEEPS, TOLERANCE = 1000, 3e-3  # the closed form's defaults, and always those of a start
-
 
 @dataclass(frozen=True)
 class ClosedForm:
@@ -51,7 +49,7 @@ class ClosedForm:
 
     def solve_quietly(self, monitor: Monitor) -> State:
         with quietly(monitor) as quiet:
-            return self.solve(quiet, SWEEPS, TOLERANCE)[0]
+            return self.solve(quiet, search.SWEEPS, search.TOLERANCE)[0]
 
     def solve_map(
         self, monitor: Monitor, max_sweeps: int, tolerance: float, alpha: float, goes_on: bool

@@ -14,13 +14,14 @@ from torch.distributions import Distribution
 from vpcca.data import Dataset
 from vpcca.estimators.sparse_blocks import as_blocks, presence
 from vpcca.estimators.sparse_checks import all_normal, obstacle
-from vpcca.estimators.sparse_closed_form import SWEEPS, TOLERANCE, ClosedForm, quietly
+from vpcca.estimators.sparse_closed_form import ClosedForm, quietly
 from vpcca.guides.sparse import SparseGuide
 from vpcca.inference.monitor import Monitor
 from vpcca.inference.sparse import handover, nuts, predictive, regions, svi
 from vpcca.inference.sparse.handover import Estimate
 from vpcca.inference.sparse.linearised import with_own_offsets, worth_keeping
 from vpcca.inference.sparse.regression import Gaussians
+from vpcca.inference.sparse.search import SWEEPS, TOLERANCE
 from vpcca.inference.sparse.variational import Settings, second_moment
 from vpcca.model import ranks
 from vpcca.model.batch import rows_per_chunk, total_outputs

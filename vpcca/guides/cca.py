@@ -1,11 +1,12 @@
 """The algebra of the CCA-structured guide, after Karami and Schuurmans.
 
-Every matrix is diagonal, so all of it is elementwise. Arguments that belong to a view are shaped
+Where matrices are diagonal it is elementwise: arguments that belong to a view are shaped
 (..., views, coordinates), and the others (..., coordinates). A loading of 0 drops its view.
 """
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 
@@ -34,14 +35,25 @@ def lemma_1(
     return s * (prior_precision * prior_mean + (precision * loading * mean).sum(-2)), s
 
 
-def lemma_1_without_each(mean: Tensor, loading: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
-    """For each view, `lemma_1` of all the others, under a standard prior."""
-    weight, pull = precision * loading**2, precision * loading * mean
-    s = 1 / (1 + (weight.sum(-2, keepdim=True) - weight))
-    return s * (pull.sum(-2, keepdim=True) - pull), s
-
-
 def variance_of_sum(weight: Tensor, scale: Tensor, correlation: Tensor) -> Tensor:
     """Var(Σ weight_m z_m), when z_m has the scale σ_m and any two views the correlation p."""
     terms = weight * scale
     return correlation * terms.sum(-2) ** 2 + (1 - correlation) * (terms**2).sum(-2)
+
+
+def lemma_1_precision(loadings: Tensor, precision: Tensor) -> Tensor:
+    """I + Wᵀ Λ W, the matrix in front of eq. 8, for W (cells, latents) and Λ (..., cells)."""
+    identity = torch.eye(loadings.shape[1]).to(loadings)
+    return identity + (loadings.T * precision.unsqueeze(-2)) @ loadings
+
+
+def theorem_1_axes(means: Tensor) -> Tensor:
+    """The canonical axes of φ as columns, from each view's E[φ | x_m], (rows, views, coordinates).
+
+    They are the eigenvectors of the covariance between views, in falling order.
+    """
+    centred = means - means.mean(0)
+    pooled, each = centred.sum(1), centred.flatten(0, 1)
+    between = pooled.T @ pooled - (each.T @ each if means.shape[1] > 1 else 0)
+    axes = torch.linalg.eigh(between).eigenvectors.flip(1)
+    return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()

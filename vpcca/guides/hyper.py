@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import torch
@@ -42,6 +44,17 @@ class HyperGuide(nn.Module):
             normal = dist.Normal(loc, log_scale.exp()).to_event(n_event)
             posteriors[name] = dist.TransformedDistribution(normal, [constrain])
         return posteriors
+
+    @torch.no_grad()
+    def start_at(self, prior: SitePrior, mean: Tensor, variance: Tensor) -> None:
+        """Go where the prior says that its sites lie, given its own site's moments, if it can."""
+        if not hasattr(prior.choice, "starts") or not prior.shape.numel():
+            return
+        for name, value in prior.choice.starts(mean**2 + variance).items():
+            position = list(self.supports).index(prior.prefix + name)
+            self.locs[position].copy_(biject_to(self.supports[prior.prefix + name]).inv(value))
+            n_informing = mean.numel() / value.numel()
+            self.log_scales[position].fill_(math.log(min(math.sqrt(2 / n_informing), 0.5)))
 
     def typical(self, prior: SitePrior) -> Distribution:
         """The site's prior with its own sites held at their posterior medians."""

@@ -10,6 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from vpcca.guides.noise import stratified_normal
 from vpcca.model.likelihoods import Likelihood
 
 
@@ -21,19 +22,6 @@ class Forecast(NamedTuple):
 
     predictor: Tensor
     noise: Tensor
-
-
-def stratified_uniform(n_draws: int, width: int, device: torch.device) -> Tensor:
-    """Latin hypercube midpoints, (n_draws, 1, width): the 1 makes all rows share them.
-
-    Shared noise gives a row the same answer alone as in a batch, and strata make few draws do.
-    """
-    ranks = torch.rand(n_draws, 1, width, device=device).argsort(0)
-    return (ranks + 0.5) / n_draws
-
-
-def stratified_normal(n_draws: int, width: int, device: torch.device) -> Tensor:
-    return torch.special.ndtri(stratified_uniform(n_draws, width, device))
 
 
 def joined(

@@ -5,12 +5,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vpcca.model.networks import reduced_precision
+from vpcca.model.networks import has_bfloat16
 
 MOMENTUM = 0.9
 ADAM_SIZE = 0.2  # the root mean square of Adam's steps, so that one learning rate serves both
@@ -18,32 +20,40 @@ POLYNOMIAL, N_ITERATIONS = (3.4445, -4.775, 2.0315), 3
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
-        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
+    """``pace`` multiplies the learning rate."""
+
+    def __init__(self, matrices: Iterable[Tensor], pace: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": 0.0, "pace": pace, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
+        rate, by_shape = group["lr"] * group["pace"], defaultdict(list)
         for weight in group["params"]:
-            if weight.grad is None:
-                continue
-            state = self.state[weight]
-            if not state:
-                state["momentum"] = torch.zeros_like(weight)
-            ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
-            direction = orthogonalised(ahead.flatten(1))
-            size = group["lr"] * ADAM_SIZE * max(direction.shape) ** 0.5
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(direction.reshape_as(weight), alpha=size)
+            if weight.grad is not None:
+                by_shape[weight.shape].append(weight)
+        for weights in by_shape.values():  # small matrices cost less together
+            ahead = torch.stack([self._ahead(weight) for weight in weights]).flatten(2)
+            size = rate * ADAM_SIZE * max(ahead.shape[1:]) ** 0.5
+            for weight, direction in zip(weights, orthogonalised(ahead), strict=True):
+                weight.mul_(1 - rate * group["weight_decay"])
+                weight.sub_(direction.reshape_as(weight), alpha=size)
+
+    def _ahead(self, weight: Any) -> Tensor:
+        """Nesterov's momentum."""
+        state = self.state[weight]
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor) -> Tensor:
     """The same singular vectors, with all but the weakest singular values brought near 1."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    (a, b, c), x = POLYNOMIAL, matrix / (matrix.norm() + 1e-7)
-    with reduced_precision(x.device, wanted=True):
-        for _ in range(N_ITERATIONS):  # of Newton and Schulz
-            gram = x @ x.T
-            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    (a, b, c), x = POLYNOMIAL, matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x = x.bfloat16() if has_bfloat16(x.device.type) else x
+    for _ in range(N_ITERATIONS):  # of Newton and Schulz
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

@@ -6,17 +6,18 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from vpcca.guides.deep import DeepGuide
 from vpcca.inference.checkpoints import State
 from vpcca.inference.gradients import Gradients
 from vpcca.inference.monitor import Monitor, Record
+from vpcca.inference.objectives import Objective
 from vpcca.inference.runtime import own_noise
-from vpcca.inference.steps import Objective, descend, make_optimisers, one_cycle
+from vpcca.inference.steps import descend, make_optimisers, one_cycle
 from vpcca.model import ranks
 from vpcca.model.batch import Batch
 from vpcca.model.program import mode
@@ -24,7 +25,6 @@ from vpcca.model.program import mode
 PATIENCE = 0.2  # the share of the epochs to wait for a better held-out objective
 MAX_RECOVERIES = 3
 MAX_STEPS = 1000  # between two looks at the held-out rows, and so two checkpoints
-FEW_STEPS, FEW_RATE = 30, 0.1
 
 
 class Rows(NamedTuple):
@@ -38,27 +38,25 @@ class Schedule(NamedTuple):
     epochs: int
     batch_size: int
     learning_rate: float
-    num_particles: int
-    adapting: bool = False  # a trained fit to new priors
-    brisk: bool = False  # see `make_optimisers`
+    muon: float  # see `make_optimisers`
+    weight_decay: float
+    clip: float  # the longest gradient, or 0
+    adapting: bool  # a model that is fitted already, to its priors
 
 
 class Outcome(NamedTuple):
     converged: bool
     stopped_early: bool
-    gain: float  # of the held-out objective over its value before the first step
 
 
 def train(
-    guide: DeepGuide, rows: Rows, held_out: Batch | None, schedule: Schedule, monitor: Monitor
+    objective: Objective, rows: Rows, held_out: Batch | None, schedule: Schedule, monitor: Monitor
 ) -> Outcome:
-    """Train a guide and its model, and keep the best state.
+    """Train a guide and its model, and keep the state that the held-out rows score best.
 
-    The best state has the highest held-out ELBO minus agreement penalty, since the ELBO alone can
-    prefer a φ that the views do not share. With no held-out rows it is the last finite one.
-    A fit that adapts to new priors has its φ already, so it runs to the end and the ELBO decides.
+    With no such rows it is the last finite one. A fit that is only adapting runs to its end.
     """
-    run, bookmark = _Run(guide, rows, held_out, schedule), monitor.bookmark()
+    run, bookmark = _Run(objective, rows, held_out, schedule), monitor.bookmark()
     if earlier := bookmark.resume():
         run.load(earlier)
     with monitor.stage("epochs", schedule.epochs - run.course.epoch) as note:
@@ -67,42 +65,30 @@ def train(
                 note(record)
             bookmark.keep(run.state, last=run.is_over)
     if monitor.interrupted and _is_finite(run.pair):  # part of an epoch may be much work
-        run.offer(_validate(guide, held_out).get(run.measure, math.inf))
+        run.offer(run.judge()[1])
     return run.finish()
 
 
-def parts_of_epoch(n_rows: int, batch_size: int) -> int:
+def parts_of_epoch(n_rows: float, batch_size: int) -> int:
     """A long pass over the rows is cut into parts, each of which counts as an epoch here."""
     return math.ceil(n_rows / batch_size / MAX_STEPS)
-
-
-def train_only(
-    weights: list[nn.Parameter], guide: DeepGuide, batch: Batch, monitor: Monitor
-) -> bool:
-    """Maximise the ELBO of one batch over a few weights, with all else as it is."""
-    optimiser, objective = torch.optim.Adam(weights), Objective(guide, len(batch))
-    with monitor.stage("priors", FEW_STEPS) as note:
-        for step in range(FEW_STEPS):
-            loss, elbo = objective(batch)
-            if not elbo.isfinite():
-                raise FloatingPointError("The loss is not finite. Check your priors.")
-            loss.backward(inputs=weights)
-            descend([optimiser], FEW_RATE * one_cycle((step + 0.5) / FEW_STEPS))
-            note({"elbo": elbo.item()})
-    return True
 
 
 @dataclass
 class _Course:
     """How far a run has come, and its best state so far."""
 
-    first_score: float
     best_score: float
     best_weights: dict[str, Tensor]
     best_epoch: int = 0  # the number of epochs that led to it
     epoch: int = 0
     recoveries: int = 0
     scores: list[float] = field(default_factory=list)
+
+    def noise(self) -> float:
+        """Half of the scores' largest step in the later half of the run so far."""
+        later = self.scores[len(self.scores) // 2 :]
+        return max((abs(b - a) for a, b in pairwise(later)), default=0) / 2
 
     def has_levelled(self) -> bool:
         """Whether the last tenth of the epochs brought under 2% of the whole gain."""
@@ -116,24 +102,26 @@ class _Run:
     """Everything that training changes, so that it can be kept and taken up again."""
 
     def __init__(
-        self, guide: DeepGuide, rows: Rows, held_out: Batch | None, schedule: Schedule
+        self, objective: Objective, rows: Rows, held_out: Batch | None, schedule: Schedule
     ) -> None:
-        self.guide, self.rows, self.held_out, self.schedule = guide, rows, held_out, schedule
+        self.objective, self.rows, self.held_out = objective, rows, held_out
+        self.schedule = schedule
         self.n_parts = parts_of_epoch(rows.size, schedule.batch_size)
         self.n_batches = math.ceil(rows.size / self.n_parts / schedule.batch_size)
         if rows.size // (self.n_parts * self.n_batches) < ranks.count():
             raise ValueError(f"A batch has too few rows to share among {ranks.count()} processes.")
-        self.pair = guide.with_model()
-        self.gradients = Gradients(Objective(guide, rows.size, schedule.num_particles), rows.fetch)
-        self.optimisers = make_optimisers(self.pair, schedule.brisk)
-        self.measure = "held_out_elbo" if schedule.adapting else "held_out_objective"
-        first = ranks.of_first(_validate(guide, held_out)).get(self.measure, -math.inf)
-        self.course = _Course(first, first if math.isfinite(first) else -math.inf, self._weights())
+        self.pair = objective.guide.with_model()
+        self.weights = [*self.pair.parameters()]
+        self.gradients, self.optimisers = Gradients(objective, rows.fetch), self._new_optimisers()
+        first = -math.inf if held_out is None else self.judge()[1]
+        self.course = _Course(first if math.isfinite(first) else -math.inf, self._weights())
 
     @property
     def has_stalled(self) -> bool:
         waited = self.course.epoch - self.course.best_epoch
-        return not self.schedule.adapting and waited > max(PATIENCE * self.schedule.epochs, 3)
+        # An annealed run starts on another objective, and gains most as its rate falls.
+        may_stop = not self.schedule.adapting and self.objective.annealing == 1
+        return may_stop and waited > max(PATIENCE * self.schedule.epochs, 3)
 
     @property
     def is_over(self) -> bool:
@@ -143,19 +131,22 @@ class _Run:
         """The epoch's record, or None if it went wrong and was undone."""
         course = self.course
         rate = self.schedule.learning_rate / 10**course.recoveries
-        elbos, order = [], self._shuffled_part()
+        figures, order = [], self._shuffled_part()
         with mode(self.pair.values(), training=True), own_noise():
             for step, positions in enumerate(order.tensor_split(self.n_batches)):
                 done = (course.epoch + (step + 0.5) / self.n_batches) / self.schedule.epochs
-                for _, encoder in self.guide.encoders.items():
-                    encoder.done = done
-                elbos.append(self.gradients(positions))
+                self.objective.move_to(done)
+                figures.append(self.gradients(positions))
+                if self.schedule.clip:
+                    nn.utils.clip_grad_norm_(self.weights, self.schedule.clip, foreach=True)
                 descend(self.optimisers, rate * one_cycle(done))
         course.epoch += 1
-        record = {"elbo": torch.stack(elbos).mean().item(), **_validate(self.guide, self.held_out)}
-        record = ranks.of_first(record)
+        record, score = self.judge()
+        record = ranks.of_first(
+            {self.objective.reported: torch.stack(figures).mean().item()} | record
+        )
         if all(map(math.isfinite, record.values())) and _is_finite(self.pair):
-            self.offer(record.get(self.measure, course.epoch))
+            self.offer(score)
             return record
         course.recoveries += 1
         if course.recoveries > MAX_RECOVERIES or course.epoch == self.schedule.epochs:
@@ -164,14 +155,27 @@ class _Run:
                 f"{rate:g}. Lower learning_rate, or check your priors and networks."
             )
         self.pair.load_state_dict(course.best_weights)
-        self.optimisers = make_optimisers(self.pair, self.schedule.brisk)
+        self.optimisers = self._new_optimisers()
         return None
+
+    @torch.no_grad()
+    def judge(self) -> tuple[Record, float]:
+        """The held-out figures and score. With no such rows, the later state is the better."""
+        if self.held_out is None:
+            return {}, self.course.epoch + 0.5
+        # The same noise every epoch makes the epochs comparable.
+        with torch.random.fork_rng(range(torch.cuda.device_count())), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Encountered NaN")
+            torch.manual_seed(0)
+            return ranks.of_first(self.objective.judge(self.held_out))
 
     def offer(self, score: float) -> None:
         course = self.course
         course.scores.append(score)
-        if score > course.best_score:
-            course.best_score, course.best_epoch = score, course.epoch
+        # An annealed run's later state has cooled further, so it wins within the scores' own noise.
+        noise = course.noise() if self.objective.annealing > 1 else 0
+        if score >= course.best_score - noise:
+            course.best_score, course.best_epoch = max(score, course.best_score), course.epoch
             course.best_weights = self._weights()
 
     def finish(self) -> Outcome:
@@ -180,8 +184,7 @@ class _Run:
         self.pair.zero_grad()
         # Adapting is too short to level off, and is as converged as the fit that it started from.
         levelled = self.schedule.adapting or self.has_stalled or course.has_levelled()
-        gain = course.best_score - course.first_score
-        return Outcome(levelled and not course.recoveries, self.has_stalled, gain)
+        return Outcome(levelled and not course.recoveries, self.has_stalled)
 
     def state(self) -> State:
         weights, moments = self.pair.state_dict(), [each.state_dict() for each in self.optimisers]
@@ -200,23 +203,11 @@ class _Run:
         rows = order.tensor_split(self.n_parts)[part].sort().values
         return rows[torch.randperm(len(rows))]
 
+    def _new_optimisers(self) -> list[torch.optim.Optimizer]:
+        return make_optimisers(self.pair, self.schedule.muon, self.schedule.weight_decay)
+
     def _weights(self) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in self.pair.state_dict().items()}
-
-
-@torch.no_grad()
-def _validate(guide: DeepGuide, held_out: Batch | None) -> Record:
-    """Measure ρ on the held-out rows, where it is not overfitted, and then the objective."""
-    if held_out is None:
-        return {}
-    # The same noise every epoch makes the epochs comparable.
-    with torch.random.fork_rng(range(torch.cuda.device_count())), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Encountered NaN")
-        torch.manual_seed(0)
-        penalty = guide.agree(held_out, guide.encode(held_out), momentum=1.0)
-        _, elbo = Objective(guide, len(held_out), math.ceil(500 / len(held_out)))(held_out)
-    objective = elbo - penalty
-    return {"held_out_elbo": elbo.item(), "held_out_objective": objective.item()}
 
 
 def _is_finite(module: nn.Module) -> bool:

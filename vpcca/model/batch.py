@@ -64,6 +64,12 @@ class Batch:
         observed = self.views.get(view)
         return observed is not None and (observed.mask is None or observed.present)
 
+    @property
+    def has_cells(self) -> Tensor:
+        """Which rows have any cell at all."""
+        none = self.covariates.new_zeros(len(self), dtype=torch.bool)
+        return torch.stack([none, *(view.present for view in self.views.values())]).any(0)
+
     def without(self, view: str) -> Batch:
         views = {name: observed for name, observed in self.views.items() if name != view}
         return Batch(views, self.covariates)
@@ -97,6 +103,16 @@ class Layout(NamedTuple):
     @property
     def is_image(self) -> bool:
         return len(self.shape) > 1
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of a row as a network gets it: the view's own, unless its likelihood widens it."""
+        return self.shape if self.n_outputs == self.n_features else (self.n_outputs,)
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether networks get it as an image."""
+        return len(self.input_shape) > 1
 
 
 def total_outputs(layouts: Mapping[str, Layout]) -> int:

@@ -11,60 +11,76 @@ from torch import Tensor, nn
 
 from vpcca.model import ranks
 
-WIDE, NARROW = 256, 64
-HIDDEN_DROPOUT = 0.1
 LINEAR_PACE = 0.1  # at full pace, the noise of Adam's steps would spoil a good linear map
 MANY_ROWS = 512
 CACHED_ROWS = 2048  # whose hidden units stay in the processor's cache
 SMALL_NETWORK = 50_000  # weights; below this, casting to bfloat16 costs more than it saves
 
 
-class Dense(nn.Module):
-    """A linear map, which can be started in closed form, plus a perceptron that starts at zero."""
+class Perceptron(nn.Sequential):
+    """Two hidden layers. Its output starts at zero."""
 
-    start: Tensor
-
-    def __init__(self, n_in: int, n_out: int, input_dropout: float = 0.0) -> None:
-        super().__init__()
-        self.register_buffer("start", torch.zeros(n_out, n_in))
-        self.change = nn.Parameter(torch.randn(n_out, n_in) / (3 * n_in) ** 0.5 / LINEAR_PACE)
-        self.bias = nn.Parameter(torch.zeros(n_out))
-        width = WIDE if max(n_in, n_out) > 64 else NARROW
-        last = Linear(width, n_out, bias=False)
-        nn.init.zeros_(last.weight)
-        self.bend = nn.Sequential(
-            Dropout(input_dropout),
+    def __init__(
+        self, n_in: int, n_out: int, width: int, dropout: tuple[float, float] = (0.0, 0.0)
+    ) -> None:
+        super().__init__(
+            Dropout(dropout[0]),
             Linear(n_in, width),
             nn.SiLU(),
             Linear(width, width),
             nn.SiLU(),
-            Dropout(HIDDEN_DROPOUT),
-            last,
+            Dropout(dropout[1]),
+            last := Linear(width, n_out, bias=False),
         )
+        nn.init.zeros_(last.weight)
+
+
+class Dense(nn.Module):
+    """A linear map, which can be started in closed form, plus a perceptron if it has a width."""
+
+    start: Tensor
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        width: int,
+        dropout: tuple[float, float],
+        pace: float = LINEAR_PACE,
+    ) -> None:
+        super().__init__()
+        self.pace = pace  # of the linear map's steps, against the perceptron's
+        self.register_buffer("start", torch.zeros(n_out, n_in))
+        self.change = nn.Parameter(torch.randn(n_out, n_in) / (3 * n_in) ** 0.5 / pace)
+        self.bias = nn.Parameter(torch.zeros(n_out))
+        self.bend = Perceptron(n_in, n_out, width, dropout) if width else None
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and len(x) > CACHED_ROWS and not self.training:
             return torch.cat([self(part) for part in x.tensor_split(-(-len(x) // CACHED_ROWS))])
         with torch.autocast(x.device.type, enabled=False):
-            straight = F.linear(x, self.start.add(self.change, alpha=LINEAR_PACE), self.bias)
-        return straight + self.bend(x)
+            straight = F.linear(x, self.start.add(self.change, alpha=self.pace), self.bias)
+        return straight if self.bend is None else straight + self.bend(x)
 
     @torch.no_grad()
-    def start_at(self, weight: Tensor, bias: Tensor | float = 0.0) -> None:
-        """Become the map x @ weight + bias. Weight decay then pulls towards it."""
-        self.start.copy_(weight.T)
+    def start_at(self, weight: Tensor) -> None:
+        """Become the map ``weight`` (first outputs, n_in). Weight decay then pulls towards it."""
+        self.start[: len(weight)] = weight
         self.change.zero_()
-        self.bias[:] = bias
+        if self.bend is not None:  # its inputs that are never used should not dilute the others
+            for first in self.bend[1].parameters():
+                first.mul_((weight.shape[1] / weight.any(0).sum().clamp(min=1)) ** 0.5)
 
 
 class Linear(nn.Linear):
     """On many rows in float32, a convolution is up to twice as fast as the same matrix product."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training or not x.is_cpu or len(x) < MANY_ROWS:
+        if self.training or not x.is_cpu or x[..., 0].numel() < MANY_ROWS:
             return super().forward(x)
-        pixels = x[None, :, None].permute(0, 3, 1, 2)
-        return F.conv2d(pixels, self.weight[..., None, None], self.bias)[0, ..., 0].T
+        pixels = x.flatten(0, -2)[None, :, None].permute(0, 3, 1, 2)
+        rows = F.conv2d(pixels, self.weight[..., None, None], self.bias)[0, ..., 0].T
+        return rows.unflatten(0, x.shape[:-1])
 
 
 class Dropout(nn.Dropout):

@@ -37,13 +37,16 @@ def with_event_shape(prior: Any, shape: torch.Size, site: str) -> Distribution:
             f"{type(prior).__name__}."
         )
     own = prior.batch_shape + prior.event_shape
+    # Under a plate of particles, the prior's own sites give it further axes in front.
+    outer = own[: -len(shape)] if poutine.runtime.get_plates() else torch.Size()
+    own = own[len(outer) :]
     n_batch = len(shape) - len(prior.event_shape)
     fits = len(own) <= len(shape) and prior.event_shape == shape[n_batch:]
     if not fits or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
         raise ValueError(
             f"The prior of {site!r} has shape {tuple(own)}, but the site has shape {tuple(shape)}."
         )
-    return prior.expand(shape[:n_batch]).to_event(n_batch)
+    return prior.expand(outer + shape[:n_batch]).to_event(n_batch)
 
 
 def coordinatewise(prior: Distribution) -> Distribution:
@@ -51,6 +54,11 @@ def coordinatewise(prior: Distribution) -> Distribution:
     while isinstance(prior, torch.distributions.Independent):
         prior = prior.base_dist
     return prior
+
+
+def is_normal(prior: Any) -> bool:
+    """Whether this is a fixed Normal with independent coordinates."""
+    return isinstance(coordinatewise(prior), torch.distributions.Normal)
 
 
 def innermost_support(prior: Any) -> constraints.Constraint:
@@ -95,6 +103,7 @@ class SitePrior(nn.Module):
 
         with pyro.get_param_store().scope(), poutine.block(), _Prefix(prefix):
             nodes = poutine.trace(self._distribution).get_trace().nodes
+        self.ties_coordinates = bool(coordinatewise(nodes["_RETURN"]["value"]).event_shape)
         found = {node["name"]: node for node in nodes.values()}
         self.hyperpriors: dict[str, dist.TorchDistribution] = {
             name: node["fn"]
@@ -140,9 +149,11 @@ class SitePrior(nn.Module):
     def center_and_spread(self) -> tuple[Tensor, Tensor]:
         """Each coordinate's mean and standard deviation, or robust ones where those are unknown."""
         with poutine.block():
-            moments = None if self.hyperpriors else finite_moments(self())
-            if moments is not None:
-                return moments[0], moments[1].sqrt()
+            # A prior with sites of its own is measured at their typical values.
+            tries = [finite_moments(self()) for _ in range(31 if self.hyperpriors else 1)]
+            if 2 * len(found := [torch.stack(x) for x in tries if x]) > len(tries):
+                mean, variance = torch.stack(found).median(0).values
+                return mean, variance.sqrt()
             draws = torch.cat([self().sample((16,)) for _ in range(256)])
         low, median, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), dim=0)
         return median, (high - low) / NORMAL_IQR

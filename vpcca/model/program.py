@@ -68,6 +68,19 @@ def mode(modules: Iterable[nn.Module], training: bool) -> Iterator[None]:
             module.train(not training)
 
 
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """What is computed meanwhile gives the module's weights no gradient."""
+    weights = [
+        weight.requires_grad_(False) for weight in module.parameters() if weight.requires_grad
+    ]
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
+
+
 class ModulesByName(nn.ModuleList):
     """Modules looked up by view or site. `nn.ModuleDict` refuses names such as "train"."""
 
@@ -77,6 +90,9 @@ class ModulesByName(nn.ModuleList):
 
     def __getitem__(self, name: Any) -> Any:
         return super().__getitem__(self.names.index(name))
+
+    def __iter__(self) -> Iterator[Any]:
+        return super().__iter__()
 
     def items(self) -> Iterator[tuple[str, Any]]:
         return zip(self.names, self, strict=True)

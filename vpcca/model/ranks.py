@@ -83,11 +83,6 @@ def total_length(rows: Tensor) -> int:
     return int(total(torch.tensor(len(rows), device=rows.device))) if is_sharing() else len(rows)
 
 
-def mean(cells: Tensor) -> Tensor:
-    """The mean of every process's ``cells``."""
-    return total(cells.sum()) / total_length(cells.flatten())
-
-
 class SharedNormalisation(TorchFunctionMode):
     """Within it, batch normalisation in any network takes its moments from every process's rows.
 

@@ -1,4 +1,4 @@
-"""The priors that ship for the sparse model's loadings and noise.
+"""The priors that ship for loadings, and for the sparse model's noise.
 
 Each is a callable of its site's shape, as a user's own would be: (features, factors) for a view's
 loadings. They describe standardised data. ``starts`` tells a guide where the prior's own sites
@@ -50,7 +50,8 @@ class ARD(_PositiveSettings):
 
     def _scales(self, size: torch.Size) -> Tensor:
         hyperprior = dist.Gamma(self.shape, self.rate).expand(size[-1:]).to_event(1)
-        return pyro.sample("relevance", hyperprior).rsqrt()
+        scales = pyro.sample("relevance", hyperprior).rsqrt()
+        return scales.unsqueeze(-2) if len(size) > 1 else scales
 
 
 @dataclass(frozen=True)

@@ -90,8 +90,8 @@ def _priors(fit: Any) -> list[tuple[str, str]]:
     rows: list[tuple[str, str]] = []
     for kind in ("phi", "eps", "factors", "loadings", "noise"):
         own = {site: text for site, text in priors.items() if site.partition("_")[0] == kind}
-        # The sparse model has one name for the loadings, or noise, of all views.
-        alike = len(set(own.values())) == 1 and not is_deep(fit)
+        # The loadings, or the noise, of all views have one name.
+        alike = len(set(own.values())) == 1 and kind != "eps"
         rows += [(kind, own.popitem()[1])] if alike else own.items()
     return rows
 

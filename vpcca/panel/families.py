@@ -104,10 +104,11 @@ def sites_of(fit: Any) -> dict[str, Site]:
     """The sites whose priors can be swapped."""
     if is_deep(fit):
         note = "" if fit.published else ONLY_UNITS
-        return {
+        rows = {
             site: Site(REAL_LINE | CLUSTERS if site == "phi" else REAL_LINE, [site], note)
-            for site in fit.model_.priors.names
+            for site in fit.model_.row_sites
         }
+        return rows | {site: Site(LOADINGS, [site]) for site in fit.model_.loading_sites}
     sites = {}
     for kind, families in ("loadings", LOADINGS | REAL_LINE), ("noise", NOISE):
         by_view = [site for site in fit.model_.priors.names if site.startswith(f"{kind}_")]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from pyro import poutine
 
 from vpcca.data import Dataset, ViewSchema
 from vpcca.diagnostics.probes import SEED, is_deep, some_rows
@@ -109,13 +108,9 @@ def swaps(
 
 def _swap_deep(fit: Any, batch: Batch, view: str) -> Forecast:
     """Entry (i, j) has the posterior means of row i's ε and of row j's φ."""
-    model, guide = fit.model_, fit.guide_
-    encoding = guide.encode(batch)
-    q_phi = guide.shared(encoding)
-    eps = guide.residuals(encoding, q_phi, q_phi.mean)[0][:, model.views.index(view)]
-    with poutine.condition(data=guide.loadings(encoding)):
-        z = model.mix(view, q_phi.mean[None], eps[:, None])
-    return Forecast(*model.decoders[view](z, batch.covariates))
+    model, means = fit.model_, fit.guide_.means(batch) | fit.guide_.loading_means()
+    crossed = {"phi": means["phi"][None], f"eps_{view}": means[f"eps_{view}"][:, None]}
+    return Forecast(*model.decode(view, model.mix(view, means | crossed), batch.covariates))
 
 
 def _swap_sparse(fit: Any, batch: Batch, view: str) -> Forecast:

@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from scipy.stats import chi2
 
 from vpcca.data import Dataset, Views
+from vpcca.data.containers import as_pandas
 from vpcca.data.labels import find_levels, is_default, level_codes, listing, plain, require_unique
 from vpcca.diagnostics.probes import SEED, latent_draws, position, some_of
 from vpcca.plots import style
@@ -96,6 +97,7 @@ def _rows(
 
 def _aligned(labels: Any, views: Views) -> pd.Series:
     """One label for each row. A row that a Series does not name has none."""
+    labels = as_pandas(labels)
     if isinstance(labels, pd.DataFrame) and labels.shape[1] == 1:
         labels = labels.iloc[:, 0]
     labels = pd.Series(labels) if isinstance(labels, dict) else labels

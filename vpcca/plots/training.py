@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from sklearn.utils.validation import check_is_fitted
 
-from vpcca.diagnostics.probes import is_deep
 from vpcca.plots import style
 
 CURVES = {
@@ -30,8 +29,6 @@ def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
     else:
         check_is_fitted(fit)
         history = fit.history_
-        if is_deep(fit) and "held_out_elbo" in history and fit.guide_.is_linear:
-            title += " (set aside: the fit kept its linear start)"
     history = history.set_axis(range(1, len(history) + 1))
     curves = history.filter(list(CURVES)).dropna(axis=1, how="all")
     if curves.empty:

@@ -17,7 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-FORMAT, VERSION = "vpcca", 1
+FORMAT, VERSION = "vpcca", 2
 
 
 def require_folder(path: Path) -> None:
@@ -60,7 +60,8 @@ def write(path: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
         partial.write_bytes(safetensors.torch.save(tensors, header))
 
 
-def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
+def read(path: Path) -> tuple[Any, dict[str, Tensor], int]:
+    """The document, the tensors and the format's version."""
     with path.open("rb") as file:
         start = file.read(64)
     try:
@@ -75,7 +76,7 @@ def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
     text = header.get("document", "")
     if header.get("crc32") != _checksum(text, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
-    return json.loads(text), tensors
+    return json.loads(text), tensors, int(header["version"])
 
 
 def _check_format(path: Path, header: Mapping[str, str]) -> None:

@@ -18,6 +18,7 @@ from vpcca.inference.runtime import isolated
 from vpcca.model import ranks
 from vpcca.saving import files
 from vpcca.saving.codec import NotData, Own, decode, encode
+from vpcca.saving.migrations import from_version_1
 
 ESTIMATORS = ("DeepPCCA", "SparsePCCA")
 MAY_HOLD_CODE = ("priors", "likelihoods", "encoders", "decoders")
@@ -41,6 +42,7 @@ def save(fit: Any, path: str | PathLike[str]) -> None:
         "settings": settings,
         "changed_settings": changed,
         "schema": _schema_without_code(fit.schema_, own),
+        "recipe": fit._choices(),
         "history": fit.history_,
         "converged": fit.converged_,
         "output": getattr(fit, "_sklearn_output_config", {}).get("transform"),
@@ -76,7 +78,7 @@ def load(
         may be untrained: a copy of it gets the saved weights.
     """
     path = Path(path).expanduser()
-    document, tensors = files.read(path)
+    document, tensors, version = files.read(path)
     handed = dict(zip(MAY_HOLD_CODE, (priors, likelihoods, encoders, decoders), strict=True))
     own = {Own((kind, key)): v for kind, by in handed.items() for key, v in (by or {}).items()}
     try:
@@ -91,8 +93,11 @@ def load(
     weights = {k.removeprefix(WEIGHTS): v for k, v in tensors.items() if k.startswith(WEIGHTS)}
     try:
         with isolated(0):
-            fit._restore(weights)
-    except (KeyError, RuntimeError) as error:
+            if version == 1:
+                fit._restore(*from_version_1(fit, weights))
+            else:
+                fit._restore(weights, decode(document["recipe"], tensors, {}))
+    except (KeyError, RuntimeError, TypeError) as error:
         cause = "what was handed to load" if own else "the model that it describes"
         raise ValueError(f"The weights in {path} do not match {cause}. {error}") from error
     fit._fitted_settings = fit.get_params(deep=False)

@@ -8,16 +8,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from vpcca.guides.noise import stratified_normal
 from vpcca.guides.sparse import SparseGuide
 from vpcca.guides.sparse_cells import Evidence, Summary
 from vpcca.guides.sparse_rows import FactorPrior, posterior_from, row_posterior
-from vpcca.inference.draws import stratified_normal
-from vpcca.inference.latents import PRIOR_SHARE, WIDE_SHARE, WIDENING
-from vpcca.inference.sparse.predictive import has_cells
 from vpcca.model.batch import Batch, rows_per_chunk
 from vpcca.model.sparse import Parameters
 
 TEMPORARIES = 8  # about so many arrays of draws are alive at once
+
+WIDENING = 1.5
+WIDE_SHARE, PRIOR_SHARE = 1 / 4, 1 / 16
 
 
 def log_weights(guide: SparseGuide, batch: Batch, n_draws: int) -> Tensor:
@@ -38,8 +39,8 @@ def log_weights(guide: SparseGuide, batch: Batch, n_draws: int) -> Tensor:
         certain = view._replace(variance=Parameters(*map(torch.zeros_like, variance)))
         views[name] = certain.with_noise(noise.sqrt())
     if prior.is_gaussian and all(views[name].is_gaussian for name in batch.views):
-        return gaussian_evidence(batch, views, prior)[None] * has_cells(batch)
-    return _sampled_weights(batch, views, prior, n_draws) * has_cells(batch)
+        return gaussian_evidence(batch, views, prior)[None] * batch.has_cells
+    return _sampled_weights(batch, views, prior, n_draws) * batch.has_cells
 
 
 def gaussian_evidence(batch: Batch, views: Mapping[str, Summary], prior: FactorPrior) -> Tensor:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import biject_to
 
 from vpcca.guides.sparse import POINT, SparseGuide
 from vpcca.guides.sparse_rows import FactorPrior
@@ -96,7 +95,7 @@ def into_guide(guide: SparseGuide, estimate: Estimate) -> None:
         guide.sites[site].move_to(
             loadings[:, uses], (deviation[:, : len(center)] / spread)[:, uses]
         )
-        _start_prior(guide, site)
+        guide.hyper[site].start_at(model.priors[site], *guide.sites[site].moments())
         if (site := f"noise_{view}") in guide.sites.names:
             guide.sites[site].move_to(noise, (noise * noise_spread).clamp(min=POINT))
             choice = model.priors[site].choice
@@ -192,16 +191,3 @@ def factor_units(prior: FactorPrior) -> tuple[Tensor, Tensor]:
     """The centre and spread of z itself."""
     low, high = (prior.constrain(prior.center + sign * prior.spread) for sign in (-1, 1))
     return (high + low) / 2, (high - low) / 2
-
-
-def _start_prior(guide: SparseGuide, site: str) -> None:
-    """Put the sites of a loadings prior where it says, if it has a ``starts`` method."""
-    prior, hyper = guide.model.priors[site], guide.hyper[site]
-    if not hasattr(prior.choice, "starts") or not prior.shape.numel():
-        return
-    mean, variance = guide.sites[site].moments()
-    for name, value in prior.choice.starts(mean**2 + variance).items():
-        position = list(hyper.supports).index(prior.prefix + name)
-        hyper.locs[position].copy_(biject_to(hyper.supports[prior.prefix + name]).inv(value))
-        n_informing = mean.numel() / value.numel()
-        hyper.log_scales[position].fill_(np.log(min(np.sqrt(2 / n_informing), 0.5)))

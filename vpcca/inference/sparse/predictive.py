@@ -11,10 +11,11 @@ from pyro import poutine
 from scipy import stats
 from torch import Tensor
 
+from vpcca.guides.noise import stratified_normal
 from vpcca.guides.sparse import SparseGuide
 from vpcca.guides.sparse_cells import Summary
 from vpcca.guides.sparse_rows import FactorPrior, Rows, row_posterior
-from vpcca.inference.draws import Forecast, stratified_normal
+from vpcca.inference.draws import Forecast
 from vpcca.inference.sparse.regions import forecast_rows
 from vpcca.model.batch import Batch
 from vpcca.model.sparse import Parameters
@@ -101,7 +102,7 @@ def rows_for(guide: SparseGuide, part: Component, batch: Batch, view: str) -> Ro
     views = {name: _pooled(s, float(guide.noise_pooling)) for name, s in part.views.items()}
     if guide.regions is not None:
         return forecast_rows(guide.regions, batch, views, view, part.prior, float(guide.temper))
-    lacking = has_cells(batch)
+    lacking = batch.has_cells
     if view in batch.views:
         lacking &= ~batch.views[view].present
     if guide.temper == 1 or not lacking.any():
@@ -226,14 +227,7 @@ def _draw(rows: Rows, prior: FactorPrior, batch: Batch, normal: Tensor) -> Tenso
     if prior.is_gaussian:
         return factors
     fresh = prior.distribution.sample(normal.shape[:2])
-    return torch.where(has_cells(batch)[:, None], factors, fresh)
-
-
-def has_cells(batch: Batch) -> Tensor:
-    seen = batch.covariates.new_zeros(len(batch), dtype=torch.bool)
-    for observed in batch.views.values():
-        seen = seen | observed.present
-    return seen
+    return torch.where(batch.has_cells[:, None], factors, fresh)
 
 
 def _pooled(view: Summary, share: float) -> Summary:

@@ -17,6 +17,7 @@ from vpcca.inference.sparse.blocks import Blocks
 from vpcca.inference.sparse.start import with_new_factors, with_rows, without_factors
 from vpcca.inference.sparse.variational import Settings, State, sweep, update_noise
 
+SWEEPS, TOLERANCE = 1000, 3e-3  # the closed form's defaults, and always those of a start
 FIRST_LIMIT = 20
 MAX_FACTORS = 320  # when the user sets no limit
 OFFER_CELLS, MIN_OFFER = 2**23, 8  # rows × factors added at once, since most may prove spare

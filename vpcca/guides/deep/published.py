@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from vpcca.guides.cca import lemma_1
-from vpcca.guides.deep import DeepGuide, Encoding
-from vpcca.guides.encoders import Encoder
+from vpcca.guides.deep.encoders import Encoder
+from vpcca.guides.deep.per_view import Encoding, PerViewGuide
 from vpcca.model.batch import Batch
-from vpcca.model.deep import DeepModel
+from vpcca.model.deep.diagonal import DiagonalModel
 from vpcca.model.program import ModulesByName
 
 
-class PublishedGuide(DeepGuide):
+class PublishedGuide(PerViewGuide):
     """q(φ) = N(μ0, I) and q(ε_m) = N(μ_m − W_m μ0, Ψ_m), with p from networks of its own."""
 
     def __init__(
         self,
-        model: DeepModel,
+        model: DiagonalModel,
         encoders: Mapping[str, Encoder],
         correlation_encoders: Mapping[str, Encoder],
         primary_view: str | None,
@@ -57,6 +57,6 @@ class PublishedGuide(DeepGuide):
         loc = encoding.mean - loading * self.model.padded(q_phi.mean).unsqueeze(-2)
         return loc.expand(*phi.shape[:-1], -1, -1), scale
 
-    def loadings(self, encoding: Encoding) -> dict[str, Tensor]:
+    def row_loadings(self, encoding: Encoding) -> dict[str, Tensor]:
         loading = self.factorise(encoding)[0][..., : self.model.n_shared] * encoding.present
         return {f"W_{view}": loading[:, m] for m, view in enumerate(self.model.views)}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, MixtureSameFamily, constraints
 
 from vpcca.guides.cca import lemma_1, variance_of_sum
-from vpcca.model.deep import Ruler
+from vpcca.model.deep.story import Ruler
 from vpcca.model.priors import coordinatewise, finite_moments
 
 N_NODES, REACH, REFINEMENTS = 17, 6.0, 2

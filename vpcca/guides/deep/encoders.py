@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpcca.guides import holes
-from vpcca.guides.jitter import Jitter
+from vpcca.guides.deep import holes
+from vpcca.guides.deep.jitter import Jitter
+from vpcca.guides.deep.standardiser import Standardiser
 from vpcca.model import ranks
 from vpcca.model.batch import Layout, Observed
 from vpcca.model.networks import Quick, as_channels, reduced_precision
@@ -27,7 +28,7 @@ class ViewMoments(NamedTuple):
     doubt: Tensor  # the share of μ_m's variance that the row's holes have cost, (rows, latents)
 
 
-class Encoder(nn.Module):
+class Encoder(Standardiser):
     """Standardises a view, takes out the covariates' effect, fills its holes and runs a network.
 
     The network's output is [μ, raw σ², logit p]. With ``project``, its input is the view's
@@ -36,9 +37,6 @@ class Encoder(nn.Module):
     agreement term would otherwise take over all features, and leave the private latents unused.
     """
 
-    center: Tensor
-    spread: Tensor
-    effects: Tensor
     axes: Tensor
     signal: Tensor
     axis_scales: Tensor
@@ -54,15 +52,12 @@ class Encoder(nn.Module):
         project: bool = False,
         jitter: Jitter | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(layout, n_covariates)
         self.network = Quick(network)
-        self.layout, self.project, self.jitter = layout, project, jitter
+        self.project, self.jitter = project, jitter
         self.done = 0.0  # the share of the training that is over
         self.widths = [n_latents, n_latents, n_shared]
         width, n_axes = layout.n_outputs, min(layout.n_outputs, MAX_AXES)
-        self.register_buffer("center", torch.zeros(width))
-        self.register_buffer("spread", torch.ones(width))
-        self.register_buffer("effects", torch.zeros(n_covariates, width))
         self.register_buffer("axes", torch.zeros(width, n_axes))
         self.register_buffer("signal", torch.zeros(n_axes))
         self.register_buffer("axis_scales", torch.ones(n_axes))
@@ -74,11 +69,6 @@ class Encoder(nn.Module):
 
     def forward(self, observed: Observed, covariates: Tensor) -> ViewMoments:
         return self.moments(self.standardised(observed, covariates))
-
-    def standardised(self, observed: Observed, covariates: Tensor) -> Observed:
-        values, mask = self.layout.likelihood.linearise(observed)
-        expected = self.center + covariates @ self.effects if len(self.effects) else self.center
-        return Observed((values - expected) / self.spread, mask)
 
     def filled(self, standardised: Observed) -> Tensor:
         x, mask = standardised
@@ -92,7 +82,7 @@ class Encoder(nn.Module):
 
     def moments(self, standardised: Observed) -> ViewMoments:
         x, mask = self.filled(standardised), standardised.mask
-        inputs = self.components(x) if self.project else x.unflatten(1, input_shape(self.layout))
+        inputs = self.components(x) if self.project else x.unflatten(1, self.layout.input_shape)
         if self.training and self.jitter:
             inputs = self.jitter.at(self.done)(inputs)
         # A rare view may have one row in a batch, from which batch normalisation cannot learn.
@@ -118,11 +108,6 @@ class Encoder(nn.Module):
             part = self.moments(Observed(x, kept if mask is None else kept & mask)).mean
             lost = ((part - whole) ** 2).mean(0) / (whole.var(0, correction=0) + 1e-6)
             self.doubts[i] = lost.clamp(max=1)
-
-
-def input_shape(layout: Layout) -> tuple[int, ...]:
-    """The shape of a row as a network gets it: the view's own, unless its likelihood widens it."""
-    return layout.shape if layout.n_outputs == layout.n_features else (layout.n_outputs,)
 
 
 class ImageEncoder(nn.Module):

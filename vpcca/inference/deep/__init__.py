@@ -1,0 +1,1 @@
+"""How a deep fit is planned, started, trained and read."""

@@ -1,0 +1,1 @@
+"""The generative programs of the deep model, and their networks."""
