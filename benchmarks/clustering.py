@@ -1,6 +1,6 @@
 """Clustering by φ: MNIST with USPS, five views of Yale-B faces, and mfeat's six views.
 
-    python benchmarks/clustering.py {mnist_usps,yale_b,mfeat}
+    python benchmarks/clustering.py {mnist_usps,yale_b,mfeat} [--seeds 0 1 2]
 
 No label enters a fit. Yale-B and mfeat have no split of their own, so settings were chosen by the
 labels of one half, and the last column has the accuracy on the other half.
@@ -10,6 +10,7 @@ import argparse
 from collections import defaultdict
 
 import numpy as np
+from mnist_draws import generation
 from reporting import SEEDS, print_row, print_table_head, timed
 
 from vpcca import DeepPCCA, datasets, metrics
@@ -24,6 +25,7 @@ MISSING_SHARE = 0.3
 def mnist_usps(seed):
     train, _, test = datasets.mnist_usps()
     fit = fitted(train.views, seed)
+    generation(fit, train, test)
     for name, part in {"Fitted rows": train, "Test rows": test}.items():
         phi = fit.transform(part.views[:FITTED_ROWS])
         yield name, scores(phi, part.labels[:FITTED_ROWS])
@@ -96,10 +98,12 @@ if __name__ == "__main__":
     experiments = {experiment.__name__: experiment for experiment in (mnist_usps, yale_b, mfeat)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
-    experiment = experiments[parser.parse_args().experiment]
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    arguments = parser.parse_args()
+    experiment = experiments[arguments.experiment]
 
     results = defaultdict(list)
-    for seed in SEEDS:
+    for seed in arguments.seeds:
         for name, found in experiment(seed):
             results[name].append(found)
     headings = ["ACC", "NMI", "ARI", f"ACC, {PAPER_DEGREE} neighbours", "ACC, other half"]

@@ -15,10 +15,10 @@ from reporting import print_row, print_table_head
 from torch.utils.flop_counter import FlopCounterMode
 
 from vpcca import DeepPCCA, datasets
-from vpcca.guides.encoders import input_shape
 from vpcca.inference.gradients import Gradients
+from vpcca.inference.objectives import Elbo
 from vpcca.inference.runtime import isolated
-from vpcca.inference.steps import Objective, descend, make_optimisers
+from vpcca.inference.steps import descend, make_optimisers
 from vpcca.model.networks import has_bfloat16, reduced_precision
 
 ROUNDS, STEPS, RATE = 9, 5, 1e-4
@@ -27,12 +27,12 @@ ROUNDS, STEPS, RATE = 9, 5, 1e-4
 def steps(views, batch_size=200, **settings):
     """Our step and the bare one, each on a fresh batch of the same rows."""
     model, guide = DeepPCCA(**settings, device="cpu", random_state=0).build(views)
-    data, optimisers = model.reader.read(views), make_optimisers(guide.with_model(), True)
-    gradients = Gradients(Objective(guide, len(data)), lambda rows: data.batch(rows.numpy()))
+    data, optimisers = model.reader.read(views), make_optimisers(guide.with_model(), 1.0, 0.05)
+    gradients = Gradients(Elbo(guide, len(data)), lambda rows: data.batch(rows.numpy()))
     inputs = {}
     for view, (x, _) in data.batch().views.items():
         encoder = guide.encoders[view]
-        shape = input_shape(encoder.layout)
+        shape = encoder.layout.input_shape
         components = encoder.components(x)
         inputs[view] = x, components, components if encoder.project else x.unflatten(1, shape)
 
@@ -94,8 +94,6 @@ def cases():
     images = datasets.noisy_mnist().train.views[:10_000]
     yield "Noisy MNIST, default networks", steps(images)
     yield "The same, with agreement=0", steps(images, agreement=0)
-    yield "mfeat, six tables", steps(datasets.mfeat().views)
-    yield "The same, with agreement=0", steps(datasets.mfeat().views, agreement=0)
     for size in 200, 400, 1000:
         yield f"Noisy MNIST, 3 × 1024, batches of {size}", steps(images, size, **paper_networks())
 

@@ -4,7 +4,7 @@ python benchmarks/mnist_ablation.py
 """
 
 import numpy as np
-from mnist_draws import drawn, right_share, train_judge
+from mnist_draws import right_share, train_judge
 from mnist_protocol import HEADINGS, ONE_VIEW, SHORT_EPOCHS, representation
 from reporting import SEEDS, print_row, print_table_head, timed
 
@@ -28,6 +28,6 @@ if __name__ == "__main__":
             seconds.append(timed(fit.fit, splits.train.views))
             results.append([*representation(fit.transform, splits, ONE_VIEW)])
             if not fit.published:
-                results[-1].append(right_share(judge, drawn(fit, splits.test), splits.test))
+                results[-1].append(right_share(judge, fit, splits.test, "noisy"))
         undefined = ["Not defined"] * fit.published
         print_row(name, f"{np.mean(seconds):.0f} s", *np.transpose(results), *undefined)

@@ -9,10 +9,10 @@ from reporting import Stopwatch
 from torch import nn
 
 import vpcca
-from vpcca.guides.encoders import ImageEncoder
-from vpcca.guides.jitter import MILD
+from vpcca.guides.deep.encoders import ImageEncoder
+from vpcca.guides.deep.jitter import MILD
 from vpcca.inference.steps import descend, make_optimisers, one_cycle
-from vpcca.model.decoders import ImageDecoder
+from vpcca.model.deep.decoders import ImageDecoder
 from vpcca.model.networks import Quick
 
 SHAPE = (28, 28)
@@ -75,7 +75,7 @@ class Training:
 
     def by_our_recipe(self, rate, seconds):
         """Our optimisers and weight decay, through one cycle of ``seconds``."""
-        optimisers, stopwatch = make_optimisers(self.model, brisk=True), Stopwatch()
+        optimisers, stopwatch = make_optimisers(self.model, 1.0, 0.05), Stopwatch()
         while (done := stopwatch.seconds / seconds) < 1:
             self.step(optimisers, rate * one_cycle(done))
         return self

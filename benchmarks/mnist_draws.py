@@ -1,28 +1,23 @@
-"""Noisy MNIST with default settings: draws of the noisy view, given the rotated one.
-
-python benchmarks/mnist_draws.py [--figure draws.png]
-"""
-
-import argparse
+"""Pairs of digits: how right and how like digits a fit's draws across views, and new rows, are."""
 
 import numpy as np
 import torch
-from matplotlib.image import imsave
+from matplotlib.figure import Figure
+from reporting import print_row, print_table_head
 from torch import nn
 
-from vpcca import DeepPCCA, datasets
-
-DRAWN_ROWS, DRAWS = 1000, 8
+DRAWN_ROWS, DRAWS = 1000, 4
 
 
 def train_judge(images, labels):
-    """A classifier of noisy images, which shares nothing with the fit. It clips to [0, 1]."""
+    """A classifier of one view, which shares nothing with the fit. It clips to the real range."""
     torch.manual_seed(0)
+    side, low, high = images.shape[1], float(images.min()), float(images.max())
     judge = nn.Sequential(
-        nn.Unflatten(1, (1, 28)),
+        nn.Unflatten(1, (1, side)),
         *[nn.Conv2d(1, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU()],
         *[nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()],
-        *[nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)],
+        *[nn.Flatten(), nn.Linear(32 * (side // 4) ** 2, 128), nn.ReLU(), nn.Linear(128, 10)],
     )
     images, labels = torch.as_tensor(images), torch.as_tensor(labels)
     batches = [rows for _ in range(2) for rows in torch.randperm(len(labels)).split(100)]
@@ -35,46 +30,58 @@ def train_judge(images, labels):
         schedule.step()
     judge.eval()
     return torch.no_grad()(
-        lambda x: judge(torch.as_tensor(x).float().clamp(0, 1)).argmax(1).numpy()
+        lambda x: judge(torch.as_tensor(x).float().clamp(low, high)).argmax(1).numpy()
     )
 
 
-def drawn(fit, test, noise=True):
-    """Noisy images given the first test rows' rotated ones, (draws, rows, height, width)."""
-    given = test.views[:DRAWN_ROWS].select(["rotated"])
-    return fit.sample_predictive(given, DRAWS, noise=noise)["noisy"][0].to_numpy()
+def drawn(fit, views, target, noise=True):
+    """Images of one view given the other, (draws, rows, height, width)."""
+    return fit.sample_predictive(views.drop(target), DRAWS, noise=noise)[target][0].to_numpy()
 
 
-def right_share(judge, draws, test):
-    return np.mean([judge(images) == test.labels[:DRAWN_ROWS] for images in draws])
+def right_share(judge, fit, part, target):
+    views, labels = part.views[:DRAWN_ROWS], part.labels[:DRAWN_ROWS]
+    return np.mean([judge(images) == labels for images in drawn(fit, views, target)])
 
 
-def generation(fit, splits, figure):
-    judge = train_judge(splits.train.views["noisy"], splits.train.labels)
-    test, labels = splits.test.views[:DRAWN_ROWS], splits.test.labels[:DRAWN_ROWS]
-    noisy, clean = (drawn(fit, splits.test, noise) for noise in (True, False))
-    right, right_clean = (right_share(judge, draws, splits.test) for draws in (noisy, clean))
-    real = np.mean(judge(test["noisy"]) == labels)
-
-    # Style is what is left of an image without its pixel noise, given its digit.
-    styles = fit.predict(test, "noisy")
-    real_spread = np.sqrt(np.mean([styles[labels == d].var(0, ddof=1) for d in range(10)]))
-    drawn_spread = np.sqrt(clean.var(0, ddof=1).mean())
-    if figure:
-        rows = np.unique(labels, return_index=True)[1]
-        grid = np.stack([test["rotated"][rows], *clean[:, rows], *noisy[:2, rows]], 1)
-        imsave(figure, np.block([list(row) for row in grid]), cmap="gray", vmin=0, vmax=1)
-    return (
-        f"{right:.1%} show the right digit ({right_clean:.1%} before pixel noise; real images "
-        f"{real:.1%}); the draws for one image vary "
-        f"{drawn_spread / real_spread:.0%} as much as reconstructed images of one digit"
+def generation(fit, train, test):
+    """How often draws, with their pixel noise, show the right digit, beside real images."""
+    judges = {view: train_judge(train.views[view], train.labels) for view in train.views}
+    real, made = (
+        {view: judge(views[view]) for view, judge in judges.items()}
+        for views in (test.views, fit.sample(len(test.views)))
     )
+    shares = {
+        f"{view}, given the other": (
+            right_share(judge, fit, test, view),
+            np.mean(real[view] == test.labels),
+        )
+        for view, judge in judges.items()
+    }
+    shares["Both views of a new row agree"] = [np.equal(*x.values()).mean() for x in (made, real)]
+    print_table_head("Images", "Drawn", "Real", "Ratio")
+    for name, (ours, theirs) in shares.items():
+        print_row(name, ours, theirs, ours / theirs)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--figure", help="write given images and their draws to this file")
-    figure = parser.parse_args().figure
-
-    splits = datasets.noisy_mnist()
-    print(generation(DeepPCCA(random_state=0).fit(splits.train.views), splits, figure))
+def save_figure(fit, test, path):
+    """The first test row of each digit, draws of the other view, and new rows: before noise."""
+    views = test.views[np.unique(test.labels, return_index=True)[1]]
+    first, second = views.names
+    blank = {first: np.full_like(views[first], np.nan)}
+    new = fit.sample_predictive(blank, 2, noise=False)
+    panels = {
+        f"Given {given} (top), draws of {target}": [
+            views[given],
+            *drawn(fit, views, target, False)[:3],
+        ]
+        for given, target in [(second, first), (first, second)]
+    }
+    panels["New pairs, one above the other"] = [new[v][0, d] for d in range(2) for v in views.names]
+    figure = Figure(figsize=(12, 2.0), layout="constrained")
+    for axes, (title, rows) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for place, row in enumerate(rows):
+            extent = 0, len(row), -place - 1, -place
+            axes.imshow(np.hstack(np.asarray(row)), "gray", vmin=0, vmax=1, extent=extent)
+        axes.set(title=title, xticks=[], yticks=[], ylim=(-len(rows), 0))
+    figure.savefig(path, dpi=100)

@@ -6,6 +6,8 @@ The error is that of a linear SVM on the validation rows, from the rotated view,
 the clock. DCCA runs with its own loss and optimiser, until the first epoch that reaches the goal.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from mnist_contenders import Training, dcca
@@ -20,10 +22,16 @@ PEER_RATE, PEER_BATCH = 1e-2, 500  # the quickest of rates from 0.001 to 0.03 an
 
 
 def ours(splits, seed):
-    """Whole fits of one epoch, two and so on: the seconds and the transform of each."""
+    """Fits that are stopped after a first stage of one epoch, two and so on."""
     for epochs in range(1, MOST_EPOCHS + 1):
-        fit = DeepPCCA(max_epochs=epochs, progress=False, random_state=seed)
-        yield timed(fit.fit, splits.train.views), fit.transform
+        fit = DeepPCCA(recipe={"agreement_epochs": epochs}, progress=False, random_state=seed)
+        left = list(range(epochs))
+
+        def stop_at_the_end(record, total, left=left):
+            if not left.pop():
+                raise KeyboardInterrupt
+
+        yield timed(partial(fit.fit, callback=stop_at_the_end), splits.train.views), fit.transform
 
 
 def peer(splits, seed, precise):

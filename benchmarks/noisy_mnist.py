@@ -1,6 +1,7 @@
 """Noisy two-view MNIST: how well φ classifies and clusters, from one view and from both.
 
-python benchmarks/noisy_mnist.py {default,augmented,dense} [--seeds 0 1 2] [--tsne tsne.png]
+python benchmarks/noisy_mnist.py {default,augmented,dense} [--seeds 0 1 2]
+    [--tsne tsne.png] [--draws draws.png]
 """
 
 import argparse
@@ -8,6 +9,7 @@ import argparse
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from mnist_draws import generation, save_figure
 from mnist_protocol import (
     BOTH_VIEWS,
     HEADINGS,
@@ -59,6 +61,7 @@ if __name__ == "__main__":
     parser.add_argument("settings", choices=SETTINGS)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--tsne", help="write the first seed's t-SNE figure to this file")
+    parser.add_argument("--draws", help="judge the last seed's draws, and write some to this file")
     arguments = parser.parse_args()
 
     splits, results = datasets.noisy_mnist(), []
@@ -73,3 +76,6 @@ if __name__ == "__main__":
         if arguments.tsne and len(results) == 1:
             save_tsne(fit, splits.test, arguments.tsne)
     print_row("All", "", *np.transpose(results))
+    if arguments.draws:
+        generation(fit, splits.train, splits.test)
+        save_figure(fit, splits.test, arguments.draws)

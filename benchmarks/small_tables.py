@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from sklearn.linear_model import RidgeCV
 
-from vpcca import DeepPCCA
+from vpcca import DeepPCCA, SparsePCCA
 from vpcca.datasets import data_folder
 
 CASES = {  # name: (views, splits)
@@ -47,6 +47,10 @@ def run(name, seed):
     began = time.perf_counter()
     fit = DeepPCCA(random_state=seed, progress=False).fit(train)
     seconds = time.perf_counter() - began
+    scores = {
+        "score": fit.score(test),
+        "sparse score": SparsePCCA(random_state=seed, progress=False).fit(train).score(test),
+    }
     for view, truth in test.items():
         lower, upper = fit.predict_interval(without(test, view), view)
         yield {
@@ -55,6 +59,7 @@ def run(name, seed):
             "RidgeCV": np.mean((ridge(train, test, view) - truth) ** 2),
             "90% coverage": np.mean((lower <= truth) & (truth <= upper)),
             "fit seconds": seconds,
+            **scores,
         }
 
 
