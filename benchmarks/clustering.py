@@ -41,7 +41,7 @@ def yale_b(seed):
         fit = fitted(views, seed, max_epochs=30)
         sources = {
             "Pixels": np.hstack([*views.values()]),
-            "φ × correlations": fit.transform(views) * fit.correlations_,
+            "φ × mean ρ": fit.transform(views) * weights(fit),
         }
         for source, features in sources.items():
             yield f"{source}, {name}", scores(features, people, people % 2 == 1, "cosine", DEGREES)
@@ -63,7 +63,11 @@ def mfeat(seed):
         fit = fitted(views, seed)
         phi = fit.transform(views)
         yield f"φ, {name}", scores(phi, digits, other_half)
-        yield f"φ × correlations, {name}", scores(phi * fit.correlations_, digits, other_half)
+        yield f"φ × mean ρ, {name}", scores(phi * weights(fit), digits, other_half)
+
+
+def weights(fit):
+    return fit.view_correlations_.mean(axis=1).to_numpy()
 
 
 def without_some(views, seed):
